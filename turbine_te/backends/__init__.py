@@ -1,0 +1,1 @@
+"""Back ends: each turns a `Program` into files that a stock engine runs."""

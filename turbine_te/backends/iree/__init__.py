@@ -1,0 +1,1 @@
+"""The IREE back end: a `Program` becomes MLIR, and then a `.vmfb` file."""

@@ -1,0 +1,54 @@
+"""Runs IREE's compiler. It is a separate process, so that a crash in it is an error here and its memory is returned."""
+
+import re
+import subprocess
+import tempfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from iree.compiler import ir
+from iree.compiler.tools.binaries import find_tool
+
+from turbine_te.errors import CompileError
+from turbine_te.kernels.cpu.kernel import STACK_LIMIT
+
+DEFAULT_FLAGS = (
+    "--iree-input-type=torch",
+    "--iree-input-demote-f64-to-f32=false",
+    "--iree-opt-strip-assertions=false",
+    "--iree-opt-const-eval=false",  # weights are folded before this, without a second compilation
+    f"--iree-llvmcpu-stack-allocation-limit={STACK_LIMIT}",
+    "--iree-llvmcpu-debug-symbols=false",
+    "--iree-vm-bytecode-module-strip-source-map",
+)
+_DIAGNOSTIC_LINES = 12
+
+# The op and the user's source line behind each name that is used as a location.
+Origins = Mapping[str, tuple[str, str | None]]
+
+
+def compile_module(module: ir.Operation, output: Path, flags: Sequence[str], origins: Origins) -> None:
+    """Of two flags with the same name, the later one holds."""
+    merged = {flag.partition("=")[0]: flag for flag in (*DEFAULT_FLAGS, *flags)}
+    with tempfile.TemporaryDirectory() as folder:
+        source = Path(folder, "module.mlirbc")
+        with source.open("wb") as file:
+            module.write_bytecode(file)
+        run_compiler(str(source), str(output), list(merged.values()), origins=origins)
+
+
+def run_compiler(
+    source: str, output: str, flags: Sequence[str], *, stdin: str = "", origins: Origins | None = None
+) -> str:
+    command = [find_tool("iree-compile"), source, f"-o={output}", "--mlir-print-op-on-diagnostic=false", *flags]
+    done = subprocess.run(command, input=stdin, capture_output=True, text=True, errors="replace", check=False)
+    if done.returncode:
+        ending = f"was stopped by signal {-done.returncode}" if done.returncode < 0 else "failed"
+        raise diagnosed(f"IREE's compiler {ending}", done.stderr, origins or {})
+    return done.stdout
+
+
+def diagnosed(summary: str, diagnostics: str, origins: Origins) -> CompileError:
+    op, source = next((origins[name] for name in re.findall(r"\w+/\w+", diagnostics) if name in origins), (None, None))
+    lines = [line[:400] for line in diagnostics.strip().splitlines()[:_DIAGNOSTIC_LINES]]
+    return CompileError("\n    ".join([f"{summary}:", *lines]), op=op, source=source)

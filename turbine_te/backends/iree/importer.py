@@ -1,0 +1,196 @@
+"""Fills an MLIR function from a pure graph. IREE's importer does the torch ops; we do sizes, reshapes and kernels."""
+
+import operator
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import sympy
+import torch
+from iree.compiler import ir
+from iree.compiler.dialects import cf, flow, func, tensor
+from iree.compiler.extras.fx_importer import ContextCache, FxImporter, GraphNodeImporter, RefTracker
+from torch._ops import OpOverload
+from torch.fx import Node
+from torch.fx.node import map_aggregate
+
+from turbine_te.backends.iree import syntax
+from turbine_te.backends.iree.scalars import Scalars, constant, create
+from turbine_te.backends.iree.kernel_calls import call_kernel
+from turbine_te.dynamo.nodes import VALUE_READS, source_line, value_of
+from turbine_te.dynamo.program import Function
+from turbine_te.dynamo.sizes import SYMBOLIC, expression, static
+from turbine_te.errors import ExportError
+from turbine_te.kernels.cpu.kernel import Kernel
+from turbine_te.runtime.manifest import END_OF_CHECK, SIZE_CHECK, VALUE_CHECK
+
+aten = torch.ops.aten
+_OWN = (operator.getitem, call_kernel, aten.reshape.default, aten.view.dtype, aten._assert_scalar.default, *VALUE_READS)
+
+
+def returned(function: Function) -> list[Any]:
+    """What the MLIR function returns: the results that are not constants, the updates, and the status."""
+    results, updates, status = function.outputs
+    variable = [result for result in results if isinstance(result, (Node, *SYMBOLIC))]
+    return [*variable, *(new for _, new in updates), *([status] if status else [])]
+
+
+def refuse_unsupported(functions: Sequence[Function], context: ir.Context) -> None:
+    """Reports all the ops that have no lowering at once."""
+    context.dialects["torch"]
+    found: dict[str, str | None] = {}
+    for function in functions:
+        for node in function.graph.nodes:
+            if node.op == "call_function" and node.target not in _OWN and not _is_registered(node.target, context):
+                wrapped = node.args[0] if node.args and isinstance(node.args[0], OpOverload) else node.target
+                found.setdefault(str(wrapped), source_line(node))
+    if found:
+        listed = "".join(f"\n    {op}" + (f" at {source}" if source else "") for op, source in found.items())
+        raise ExportError(
+            f"the model uses ops that cannot be compiled:{listed}",
+            remedy="write those lines with other ops, or move them out of the exported model",
+        )
+
+
+def _is_registered(target: Any, context: ir.Context) -> bool:
+    name = f"torch.{target}".removesuffix(".default")
+    return isinstance(target, OpOverload) and bool(context.is_registered_operation(name))
+
+
+class _Types(ContextCache):  # type: ignore[misc]
+    def format_asm_shape(self, shape: torch.Size) -> str:
+        return ",".join(syntax.dimensions(shape))
+
+
+class FunctionImporter(GraphNodeImporter):  # type: ignore[misc]
+    def __init__(self, module: ir.Module, declaration: Any, function: Function, kernels: Mapping[Kernel, str]) -> None:
+        self._block = ir.Block.create_at_start(declaration.regions[0], declaration.type.inputs)
+        types = _Types(module.context, py_attr_tracker=RefTracker())
+        super().__init__(FxImporter(module=module), module.context, types, self._block)
+        self._function, self._kernels, self._scalars = function, kernels, Scalars()
+
+    def run(self, prefix: str) -> dict[str, tuple[str, str | None]]:
+        """Returns the origin of each location's name. Locations hold no path, so neither does an artifact."""
+        function, origins = self._function, {}
+        with ir.InsertionPoint(self._block):
+            for node, argument in zip([*function.inputs, *function.stored], self._block.arguments, strict=True):
+                self.bind_node_value(node, argument)
+            self._check_sizes()
+            for node in list(function.graph.nodes):
+                if node.op == "call_function":
+                    origins[f"{prefix}/{node.name}"] = op, source = str(node.target), source_line(node)
+                    try:
+                        with ir.Location.name(f"{prefix}/{node.name}") as location:
+                            self._import(node, location)
+                    except (AssertionError, NotImplementedError, TypeError, KeyError, ValueError) as error:
+                        raise ExportError(f"IREE cannot import this op: {error!r}", op=op, source=source) from error
+            func.ReturnOp([self._torch_value(item) for item in returned(function)])
+        return origins
+
+    def _check_sizes(self) -> None:
+        function, sources = self._function, self._scalars.sources
+        for axis in function.sizes.axes:
+            sources[axis.symbol] = partial(self._size, function.inputs[axis.input], axis.axis)
+        for symbol, dimension in function.sizes.dimensions.items():
+            sources[symbol] = partial(self._scalars, dimension.value)
+        for requirement in function.sizes.requirements():
+            cf.assert_(self._scalars(requirement.condition), SIZE_CHECK + requirement.message + END_OF_CHECK)
+
+    def _import(self, node: Node, location: ir.Location) -> None:
+        node.meta.pop("tensor_meta", None)
+        args: Any = node.args
+        if node.target is call_kernel:
+            self._call_kernel(node, *args)
+        elif node.target is operator.getitem:
+            self._import_getitem(location, node)
+        elif node.target is aten._assert_scalar.default:
+            message = f"a check in the model failed: {args[1]}"
+            cf.assert_(self._scalars(expression(args[0])), VALUE_CHECK + message + END_OF_CHECK)
+        elif node.target in VALUE_READS:
+            self._read_value(node)
+        elif node.target is aten.view.dtype or (node.target is aten.reshape.default and self._is_opaque_reshape(node)):
+            source, result = value_of(args[0]), node.meta["val"]
+            build = flow.tensor_bitcast if node.target is aten.view.dtype else flow.tensor_reshape
+            self._bind_builtin(
+                node, build(self._type(result), self._builtin(args[0]), self._dims(source), self._dims(result)), result
+            )
+        else:
+            node.args, node.kwargs = map_aggregate((node.args, node.kwargs), partial(self._as_node, node))  # type: ignore[arg-type, assignment]
+            self._import_torch_op_overload(location, node)
+        self._learn_sizes(node)
+
+    def _is_opaque_reshape(self, node: Node) -> bool:
+        """The torch dialect must guess which dynamic axes merge or split, and can guess wrongly; we know the sizes."""
+        shapes = [each.shape for each in (value_of(node.args[0]), node.meta["val"])]
+        return any(static(size) in (None, 0) for shape in shapes for size in shape)
+
+    def _call_kernel(self, node: Node, kernel: Kernel, workgroups: Any, sizes: Any, operands: Sequence[Node]) -> None:
+        results, symbol = node.meta["val"], self._kernels[kernel]
+        dispatch = flow.DispatchOp(
+            [self._type(result) for result in results],
+            [self._scalars.index(expression(workgroups))],
+            ir.ArrayAttr.get([ir.SymbolRefAttr.get([symbol, symbol])]),
+            [*(self._scalars.index(expression(size)) for size in sizes), *map(self._builtin, operands)],
+            [size for operand in operands for size in self._dims(value_of(operand))],
+            [size for result in results for size in self._dims(result)],
+        )
+        self._multi_result_nodes.add(node)
+        for index, (value, result) in enumerate(zip(dispatch.operation.results, results, strict=True)):
+            self._bind_builtin(node, value, result, index)
+
+    def _read_value(self, node: Node) -> None:
+        source, number = value_of(node.args[0]), node.meta["val"]
+        value = tensor.extract(self._builtin(node.args[0]), [constant(0, "index")] * source.ndim)  # type: ignore[arg-type]
+        wanted = syntax.builtin_type(number)
+        if str(value.type) != wanted:
+            value = create(
+                f"arith.{'extf' if wanted == 'f64' else 'extsi' if source.dtype.is_signed else 'extui'}", wanted, value
+            )
+        formula = number.node._expr
+        if isinstance(number, torch.SymBool):  # it is spelled as a comparison of an integer with 1
+            formula, value = formula.lhs, create("arith.extui", "i64", value)
+        for each in (formula, expression(number)):
+            if each.is_Symbol:
+                self._scalars.sources.setdefault(each, lambda: value)
+
+    def _learn_sizes(self, node: Node) -> None:
+        """A data-dependent size is read from the first tensor that has it."""
+        for example in (node.meta.get("val"), *node.meta.get("same_as", ())):
+            for axis, size in enumerate(example.shape if isinstance(example, torch.Tensor) else ()):
+                if isinstance(size, torch.SymInt) and expression(size).is_Symbol:
+                    self._scalars.sources.setdefault(expression(size), partial(self._size, node, axis))
+
+    def _size(self, node: Node, axis: int | None) -> ir.Value:
+        if axis is None:
+            return create("torch_c.to_i64", "i64", self.resolve_node_value(node))
+        return create("arith.index_cast", "i64", tensor.dim(self._builtin(node), constant(axis, "index")))
+
+    def _as_node(self, user: Node, item: Any) -> Any:
+        """IREE's importer takes a symbolic number only as a node."""
+        if not isinstance(item, SYMBOLIC):
+            return item
+        if expression(item).is_number:
+            return item.node.pytype(expression(item))
+        with user.graph.inserting_before(user):
+            node = user.graph.call_function(sympy.sympify, name="number")
+        node.meta["val"] = item
+        self.bind_node_value(node, self._torch_value(item))
+        return node
+
+    def _torch_value(self, item: Any) -> ir.Value:
+        if isinstance(item, Node):
+            return self.resolve_node_value(item)
+        compute = self._scalars.as_float if isinstance(item, torch.SymFloat) else self._scalars
+        return create(f"torch_c.from_{syntax.builtin_type(item)}", syntax.torch_type(item), compute(expression(item)))
+
+    def _builtin(self, node: Node) -> ir.Value:
+        return create("torch_c.to_builtin_tensor", self._type(node.meta["val"]), self.resolve_node_value(node))
+
+    def _bind_builtin(self, node: Node, value: ir.Value, example: torch.Tensor, index: int = 0) -> None:
+        self.bind_node_value(node, create("torch_c.from_builtin_tensor", syntax.torch_type(example), value), index)
+
+    def _dims(self, example: torch.Tensor) -> list[ir.Value]:
+        return [self._scalars.index(expression(size)) for size in example.shape if static(size) is None]
+
+    def _type(self, example: torch.Tensor) -> ir.Type:
+        return ir.Type.parse(syntax.builtin_type(example))

@@ -1,0 +1,61 @@
+"""The graph node that stands for a call of a kernel."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+from torch.utils._python_dispatch import _disable_current_modes
+
+from turbine_te.dynamo.decompositions import Decompositions
+from turbine_te.dynamo.fusion import unreshaped
+from turbine_te.dynamo.passes.fold_constants import FOLD
+from turbine_te.dynamo.program import Function
+from turbine_te.dynamo.rewrite import Recorder, recording
+from turbine_te.dynamo.sizes import static
+from turbine_te.kernels.cpu.kernel import Kernel
+
+FLOATS = (torch.float32, torch.bfloat16, torch.float16)
+
+
+def call_kernel(kernel: Kernel, workgroups: int, dynamic_sizes: Sequence[int], operands: Sequence[Tensor]) -> None:
+    """Only a node's target: the importer turns it into a dispatch."""
+    raise TypeError("a kernel runs only inside a compiled module")
+
+
+class KernelCaller:
+    def __init__(self, function: Function, recorder: Recorder) -> None:
+        self._function, self.recorder = function, recorder
+
+    def call(
+        self,
+        kernel: Kernel,
+        sizes: Sequence[Any],
+        operands: Sequence[Tensor | None],
+        results: Sequence[tuple[Sequence[Any], torch.dtype]],
+    ) -> list[Tensor]:
+        """Operands that are None are left out. Those that are constant are prepared ahead of time."""
+        nodes = [unreshaped(self.recorder.node_of(operand)) for operand in operands if operand is not None]
+        for node in nodes:
+            node.meta[FOLD] = True
+        with _disable_current_modes(), self._function.fake_mode:
+            examples = [torch.empty(shape, dtype=dtype, device="cpu") for shape, dtype in results]
+        dynamic = [size for size in sizes if static(size) is None]
+        return list(self.recorder.call(call_kernel, (kernel, kernel.workgroups(*sizes), dynamic, nodes), {}, examples))
+
+
+@contextmanager
+def calling(function: Function, node: Node) -> Iterator[KernelCaller]:
+    with recording(function, node, Decompositions()) as recorder:
+        yield KernelCaller(function, recorder)
+
+
+def has_fixed_sizes(*sizes: Any) -> bool:
+    """Whether all are known now and none is zero."""
+    return all(static(size) for size in sizes)
+
+
+def is_empty(example: Tensor) -> bool:
+    return any(static(size) == 0 for size in example.shape)

@@ -1,0 +1,69 @@
+"""Calls of the kernel that normalizes and quantizes rows."""
+
+import math
+import operator
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from turbine_te.backends.iree.kernel_calls.call import (
+    FLOATS,
+    KernelCaller,
+    call_kernel,
+    calling,
+    has_fixed_sizes,
+    is_empty,
+)
+from turbine_te.dynamo.nodes import arguments, remove_dead_nodes, value_of
+from turbine_te.dynamo.program import Function
+from turbine_te.dynamo.sizes import static
+from turbine_te.kernels.cpu.builder import ceil_div
+from turbine_te.kernels.cpu.isa import Isa
+from turbine_te.kernels.cpu.rows import Norm, Quantization, Rows
+
+
+def replace_norm(function: Function, node: Node, isa: Isa) -> None:
+    given = arguments(node)
+    example, rank = value_of(given["input"]), len(given["normalized_shape"])
+    if example.dtype not in FLOATS or is_empty(example) or not has_fixed_sizes(*example.shape[-rank:]):
+        return
+    with calling(function, node) as caller:
+        x, weight, bias = caller.recorder.values([given["input"], given["weight"], given.get("bias")])
+        # RMS norm takes its default from the type that it computes in.
+        eps = torch.finfo(torch.float32).eps if given["eps"] is None else given["eps"]
+        norm = Norm(node.target is torch.ops.aten.layer_norm.default, eps, weight is not None, bias is not None)
+        rows = math.prod(x.shape[:-rank])
+        kernel = Rows(isa, static(rows), int(math.prod(x.shape[-rank:])), x.dtype, norm)
+        operands = [x, *(each.float() for each in (weight, bias) if each is not None)]
+        caller.recorder.replace(node, caller.call(kernel, [rows], operands, [(x.shape, x.dtype)])[0])
+
+
+def quantize_rows(
+    caller: KernelCaller, isa: Isa, x: Tensor, scale: Tensor | None, quantization: Quantization
+) -> tuple[Tensor, Tensor]:
+    """The codes' values, and the scales: those given, which are float32 `[rows, blocks]`, or else dynamic ones."""
+    rows, width = math.prod(x.shape[:-1]), int(x.shape[-1])
+    results = [((rows, quantization.width), quantization.dtype)]
+    if scale is None:
+        results.append(((rows, ceil_div(width, quantization.block)), torch.float32))
+    kernel = Rows(isa, static(rows), width, x.dtype, quantization=quantization)
+    values, *computed = caller.call(kernel, [rows], [x, scale], results)
+    return values, computed[0] if scale is None else scale
+
+
+def fuse_norm_with_quantization(function: Function) -> None:
+    for node in function.graph.find_nodes(op="call_function", target=call_kernel):
+        kernel, _, _, operands = node.args
+        if not (isinstance(kernel, Rows) and kernel.quantization and kernel.quantization.dynamic and not kernel.norm):
+            continue
+        producer: Any = operands[0].args[0] if operands[0].target is operator.getitem else None
+        before = producer.args[0] if producer is not None and producer.target is call_kernel else None
+        if isinstance(before, Rows) and not before.quantization and before.width == kernel.width:
+            producer.update_arg(0, replace(before, quantization=kernel.quantization))
+            producer.meta["val"] = [*producer.meta["val"], *node.meta["val"]]
+            for item in list(node.users):
+                item.args = (producer, item.args[1] + 1)
+    remove_dead_nodes(function.graph)

@@ -1,0 +1,126 @@
+"""Lowers a `Program` for a target and assembles its MLIR module."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from iree.compiler import ir
+
+from turbine_te.backends.iree import entry_points
+from turbine_te.backends.iree.compiler import Origins
+from turbine_te.backends.iree.entry_points import global_symbol
+from turbine_te.backends.iree.importer import FunctionImporter, refuse_unsupported
+from turbine_te.backends.iree.kernel_calls import call_kernel, use_kernels
+from turbine_te.backends.iree.lowerings import lowerings
+from turbine_te.backends.iree.syntax import builtin_type, quote
+from turbine_te.backends.iree.targets import Target
+from turbine_te.dynamo.describe import describe
+from turbine_te.dynamo.passes.fold_constants import fold_constants
+from turbine_te.dynamo.passes.simplify import simplify
+from turbine_te.dynamo.program import STORED, Program
+from turbine_te.dynamo.rewrite import apply_rules
+from turbine_te.dynamo.tensors import StoredTensor
+from turbine_te.runtime import arrays
+from turbine_te.runtime.manifest import MANIFEST_KEY, PARAMETER_SCOPE, RESET_FUNCTION, Manifest
+
+_INITIAL = "_initial"  # the prefix of the global that holds a state tensor's first value
+
+
+@dataclass(frozen=True)
+class BuiltModule:
+    module: ir.Module
+    origins: Origins
+
+
+def build_module(program: Program, target: Target | None, context: ir.Context) -> BuiltModule:
+    """With no target the module uses no tuned kernel, and suits any of IREE's back ends."""
+    program = program.copy()
+    if target:
+        for function in program.functions:
+            use_kernels(function, target.isa)
+    prepare, prepared = fold_constants(program)
+    functions = [*program.functions, *([prepare] if prepared else [])]
+    for function in functions:
+        apply_rules(function, lowerings())
+        simplify(function)
+    refuse_unsupported(functions, context)
+
+    calls = [
+        node.args[0] for each in functions for node in each.graph.find_nodes(op="call_function", target=call_kernel)
+    ]
+    kernels = {kernel: f"turbine_te_{kernel.name}_{number}" for number, kernel in enumerate(dict.fromkeys(calls))}
+    manifest = describe(program, {node.meta[STORED] for node in prepare.stored})
+    manifest.kernels = dict(Counter(kernel.name for kernel in calls))
+    if target:
+        manifest.architecture, manifest.cpu_features = target.architecture, list(target.features)
+
+    examples = {node.meta[STORED]: node.meta["val"] for function in functions for node in function.stored}
+    parts = [
+        *_globals(program, examples),
+        *(kernel.render(symbol) for kernel, symbol in kernels.items()),
+        *map(entry_points.declare_pure, functions),
+        *([entry_points.initializer(prepare, prepared)] if prepared else []),
+        _reset(program, examples, manifest),
+        *map(entry_points.entry_point, program.functions),
+    ]
+    with context, ir.Location.unknown():
+        module = ir.Module.parse("\n".join([f"module @{quote(program.name)} {{", *parts, "}"]))
+        symbols = ir.SymbolTable(module.operation)
+        for key in examples:
+            if key in program.tensors and not program.tensors.is_external(key):
+                tensor = program.tensors[key]
+                name = f"{_INITIAL if tensor.mutable else '_params'}.{key}"
+                symbols[name].attributes["initial_value"] = _contents(tensor)
+        origins = {}
+        for number, function in enumerate(functions):
+            importer = FunctionImporter(module, symbols[entry_points.pure_symbol(function)], function, kernels)
+            origins.update(importer.run(f"graph{number}"))
+    return BuiltModule(module, origins)
+
+
+def _globals(program: Program, examples: dict[str, torch.Tensor]) -> Iterator[str]:
+    for key, example in examples.items():
+        symbol, source = global_symbol(key), ""
+        if key in program.tensors and program.tensors.is_external(key):
+            source = f" = #flow.parameter.named<{quote(PARAMETER_SCOPE)}::{quote(program.tensors[key].names[0])}>"
+        if key in program.tensors and program.tensors[key].mutable:
+            yield f"util.global private mutable {symbol} : {builtin_type(example)}"
+            symbol = global_symbol(key, _INITIAL)
+        yield f"util.global private {symbol}{source} : {builtin_type(example)}"
+
+
+def _reset(program: Program, examples: dict[str, torch.Tensor], manifest: Manifest) -> str:
+    state = [key for key in examples if key in program.tensors and program.tensors[key].mutable]
+    body = "".join(
+        f"""
+  %state{number} = util.global.load {global_symbol(key, _INITIAL)} : {builtin_type(examples[key])}
+  util.global.store %state{number}, {global_symbol(key)} : {builtin_type(examples[key])}"""
+        for number, key in enumerate(state)
+    )
+    reflection = f"iree.reflection = {{{quote(MANIFEST_KEY)} = {quote(manifest.to_json())}}}"
+    return f"""
+util.initializer {{{body}
+  util.return
+}}
+util.func public @{quote(RESET_FUNCTION)}() attributes {{iree.abi.stub, {reflection}}} {{{body}
+  util.return
+}}"""
+
+
+def _contents(tensor: StoredTensor) -> ir.Attribute:
+    value = tensor.content()
+    array, type_name = arrays.from_torch(value), builtin_type(value)
+    if value.dtype == torch.bool:
+        return ir.DenseElementsAttr.get(array, type=ir.Type.parse(type_name))
+    content = arrays.as_bytes(array)
+    rows = content.reshape(-1, value.itemsize)
+    # State that starts out uniform, as a cache does, takes no room in the file.
+    if len(rows) <= 1 or (tensor.mutable and np.array_equal(rows[1:], rows[:-1])):
+        return ir.Attribute.parse(
+            f'dense<"0x{rows[:1].tobytes().hex()}"> : {type_name}' if len(rows) else f"dense<> : {type_name}"
+        )
+    return ir.DenseResourceElementsAttr.get_from_buffer(
+        content, "tensor", ir.Type.parse(type_name), alignment=value.itemsize
+    )

@@ -1,0 +1,123 @@
+"""Computes symbolic numbers, such as dynamic sizes, on the host."""
+
+from collections.abc import Callable
+from functools import reduce
+from typing import Any
+
+import sympy
+from iree.compiler import ir
+from iree.compiler.dialects import arith
+
+from turbine_te.errors import ExportError
+
+_CHAINS = {
+    "Add": ("addi", "addf"),
+    "Mul": ("muli", "mulf"),
+    "Min": ("minsi", "minimumf"),
+    "Max": ("maxsi", "maximumf"),
+    "And": ("andi", ""),
+    "Or": ("ori", ""),
+    "FloorDiv": ("floordivsi", ""),
+    "CleanDiv": ("floordivsi", ""),
+    "BitwiseFn_bitwise_and": ("andi", ""),
+    "BitwiseFn_bitwise_or": ("ori", ""),
+}
+_COMPARISONS = {
+    "Equality": ("eq", "OEQ"),
+    "Unequality": ("ne", "UNE"),
+    "StrictLessThan": ("slt", "OLT"),
+    "LessThan": ("sle", "OLE"),
+    "StrictGreaterThan": ("sgt", "OGT"),
+    "GreaterThan": ("sge", "OGE"),
+}
+_ROUNDINGS = {"TruncToInt": "", "FloorToInt": "floor", "CeilToInt": "ceil", "floor": "floor", "ceiling": "ceil"}
+
+
+def create(name: str, result: ir.Type | str, *operands: ir.Value) -> ir.Value:
+    result = ir.Type.parse(result) if isinstance(result, str) else result
+    return ir.Operation.create(name, [result], list(operands)).result
+
+
+def constant(value: float, type_name: str) -> ir.Value:
+    return arith.constant(ir.Type.parse(type_name), value)
+
+
+class Scalars:
+    """Yields i64, f64 and i1 values at the current insertion point, each computed once."""
+
+    def __init__(self) -> None:
+        self.sources: dict[sympy.Basic, Callable[[], ir.Value]] = {}
+        self._values: dict[Any, ir.Value] = {}
+
+    def __call__(self, formula: sympy.Basic) -> ir.Value:
+        key = (formula, type(formula))  # sympy takes 1 and 1.0 for equal
+        if key not in self._values:
+            self._values[key] = self.sources[formula]() if formula in self.sources else self._compute(formula)
+        return self._values[key]
+
+    def index(self, formula: sympy.Basic) -> ir.Value:
+        return create("arith.index_cast", "index", self(formula))
+
+    def as_float(self, formula: sympy.Basic) -> ir.Value:
+        value = self(formula)
+        return value if _is_float(value) else create("arith.sitofp", "f64", value)
+
+    def _compute(self, formula: Any) -> ir.Value:
+        kind, args = type(formula).__name__, formula.args
+        if formula in (sympy.true, sympy.false):
+            return constant(int(bool(formula)), "i1")
+        if formula.is_Number:
+            return constant(int(formula), "i64") if formula.is_Integer else constant(float(formula), "f64")
+        if kind in _CHAINS:
+            values = self._promoted(args)
+            name = _CHAINS[kind][_is_float(values[0])]
+            return reduce(lambda left, right: create(f"arith.{name}", left.type, left, right), values)
+        if kind in _COMPARISONS:
+            left, right = self._promoted(args)
+            integer, floating = _COMPARISONS[kind]
+            if _is_float(left):
+                return arith.cmpf(arith.CmpFPredicate[floating], left, right)
+            return arith.cmpi(arith.CmpIPredicate[integer], left, right)
+        if kind in _ROUNDINGS:
+            value = self.as_float(args[0])
+            return create(
+                "arith.fptosi", "i64", create(f"math.{_ROUNDINGS[kind]}", "f64", value) if _ROUNDINGS[kind] else value
+            )
+        return self._compute_special(formula, kind, args)
+
+    def _compute_special(self, formula: Any, kind: str, args: Any) -> ir.Value:
+        match kind:
+            case "Not":
+                return create("arith.xori", "i1", self(args[0]), self(sympy.true))
+            case "Mod" | "PythonMod":
+                quotient = create("arith.floordivsi", "i64", self(args[0]), self(args[1]))
+                return create("arith.subi", "i64", self(args[0]), create("arith.muli", "i64", quotient, self(args[1])))
+            case "Pow" | "PowByNatural" if args[1].is_Integer and args[1] > 0:
+                return self._compute(sympy.Mul(*[args[0]] * int(args[1]), evaluate=False))
+            case "Pow" | "FloatPow":
+                return create("math.powf", "f64", *map(self.as_float, args))
+            case "IntTrueDiv" | "FloatTrueDiv":
+                return create("arith.divf", "f64", *map(self.as_float, args))
+            case "ToFloat":
+                return self.as_float(args[0])
+            case "Abs":
+                return self(sympy.Max(args[0], -args[0], evaluate=False))
+            case "Piecewise":
+                values = self._promoted([piece.expr for piece in args])
+                chosen = values.pop()
+                for piece, value in reversed(list(zip(args, values, strict=False))):
+                    chosen = arith.select(self(piece.cond), value, chosen)
+                return chosen
+            case "OpaqueUnaryFn_sqrt" | "OpaqueUnaryFn_log" | "OpaqueUnaryFn_log2" | "OpaqueUnaryFn_exp":
+                return create(f"math.{kind.rpartition('_')[2]}", "f64", self.as_float(args[0]))
+        raise ExportError(
+            f"the size or number {formula} cannot be computed at run time", remedy="compute it with tensors"
+        )
+
+    def _promoted(self, formulas: Any) -> list[ir.Value]:
+        values = [self(formula) for formula in formulas]
+        return [self.as_float(formula) for formula in formulas] if any(map(_is_float, values)) else values
+
+
+def _is_float(value: ir.Value) -> bool:
+    return str(value.type) == "f64"

@@ -1,0 +1,163 @@
+"""The front ends for an `nn.Module` and for an `ExportedProgram`."""
+
+import inspect
+import logging
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import sympy
+import torch
+from torch.export import Dim, ExportedProgram
+
+from turbine_te.dynamo import small_sizes
+from turbine_te.dynamo.equivalence import covers, shapes_hold
+from turbine_te.dynamo.examples import Examples, Place
+from turbine_te.dynamo.from_exported import read_exported
+from turbine_te.dynamo.model_state import enter_tensors, lent
+from turbine_te.dynamo.program import EntryPoint, Function
+from turbine_te.dynamo.sizes import Axis
+from turbine_te.dynamo.tensors import TensorTable
+from turbine_te.errors import ExportError, TurbineError, UsageError
+from turbine_te.runtime.manifest import Argument
+
+
+def capture_exported(program: ExportedProgram, name: str, tensors: TensorTable) -> EntryPoint:
+    hidden = set(program.graph_signature.non_persistent_buffers)
+    for key, value in program.state_dict.items():
+        tensors.add(key, value, persistent=key not in hidden)
+    function, arguments = read_exported(program, name, tensors)
+    sizes, served, refusals = function.sizes, [], []
+    ordinary = {symbol: int(sizes.shape_env.optimization_hint(symbol)) for symbol in sizes.dimensions}  # type: ignore[union-attr]
+    # The model's code is out of reach, so the program is taken at its word wherever its own shapes add up.
+    for pattern in small_sizes.patterns(sizes):
+        if shapes_hold(function, {**ordinary, **pattern}):
+            served.append(small_sizes.fixed_axes(sizes, pattern))
+        else:
+            reason = "the program was traced for larger sizes; export the nn.Module itself"
+            refusals.append(small_sizes.refusal(sizes, pattern, reason))
+    sizes.added += [*refusals, small_sizes.only(sizes, served)]
+    return EntryPoint(name, arguments, [function])
+
+
+class ModuleCapture:
+    def __init__(self, module: torch.nn.Module, name: str, tensors: TensorTable, *, strict: bool) -> None:
+        self._module, self._name, self._tensors, self._strict = module, name, tensors, strict
+        self._forward = inspect.signature(module.forward)
+
+    def run(self, args: tuple[Any, ...], kwargs: dict[str, Any], dynamic_shapes: Any) -> EntryPoint:
+        self._check_call(args, kwargs)
+        enter_tensors(self._module, self._tensors)
+        try:
+            self._examples = Examples.of(self._module, args, kwargs, dynamic_shapes)
+        except Exception as error:
+            raise UsageError(f"dynamic_shapes does not fit the examples: {error}") from error
+        general, arguments = self._trace_general()
+        return EntryPoint(self._name, arguments, self._with_small_sizes(general))
+
+    def _check_call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        model = type(self._module).__name__
+        if type(self._module).forward is torch.nn.Module.forward and "forward" not in vars(self._module):
+            raise UsageError(f"{model} has no forward method")
+        try:
+            self._forward.bind(*args, **kwargs)
+        except TypeError as error:
+            raise UsageError(
+                f"the example inputs do not fit {model}.forward: {error}",
+                remedy="give an example of each required input, positionally or with args= and kwargs=",
+            ) from error
+
+    def _trace_general(self) -> tuple[Function, list[Argument]]:
+        self._sizes, cautious = (self._examples.enlarged(automatic=automatic) for automatic in (True, False))
+        if self._sizes != cautious:
+            # An automatic axis of size 1 may be one that broadcasts, and then it must stay 1.
+            try:
+                with _quietly():
+                    traced = self._trace({})
+                if self._admits_example(traced[0]):
+                    return traced
+            except TurbineError:
+                pass
+            self._sizes = cautious
+        return self._trace({})
+
+    def _trace(self, fixed: Mapping[Place, int], name: str | None = None) -> tuple[Function, list[Argument]]:
+        args, kwargs, dynamic_shapes = self._examples.variation(self._sizes, fixed)
+        try:
+            with lent(self._module), torch.no_grad():
+                program = torch.export.export(
+                    self._module, args, kwargs, dynamic_shapes=dynamic_shapes, strict=self._strict
+                )
+        except Exception as error:
+            raise ExportError(
+                f"torch.export cannot capture {type(self._module).__name__}: {type(error).__name__}: {error}",
+                remedy=None if args or kwargs else "if the model needs inputs, give examples of them",
+            ) from error
+        function, arguments = read_exported(program, name or self._name, self._tensors, self._forward)
+        self._name_dimensions(function)
+        return function, arguments
+
+    def _name_dimensions(self, function: Function) -> None:
+        for symbol, dimension in function.sizes.dimensions.items():
+            dim = self._examples.dims.get(_place(function, dimension.source))  # type: ignore[arg-type]
+            if isinstance(dim, Dim):
+                if getattr(dim, "fn", sympy.sympify)(symbol) == dimension.source.size:
+                    dimension.name = getattr(dim, "root", dim).__name__
+            elif dim is not None and dimension.lower == 2 and dimension.source.size == symbol:
+                dimension.lower = dim.min or 1  # that 2 is torch's assumption, not the user's bound
+
+    def _admits_example(self, function: Function) -> bool:
+        shapes, sizes = self._examples.shapes, function.sizes
+        places = {axis.symbol: place for axis in sizes.axes if (place := _place(function, axis))}
+        given = {symbol: sympy.Integer(shapes[index][axis]) for symbol, (index, axis) in places.items()}
+        stayed_dynamic = all(place in places.values() for place in self._sizes)
+        return stayed_dynamic and all(
+            each.condition.xreplace(given) is not sympy.false for each in sizes.requirements()
+        )
+
+    def _with_small_sizes(self, general: Function) -> list[Function]:
+        """Traces the model again at each small size, and keeps the graphs that differ from those before."""
+        sizes, refusals = general.sizes, []
+        served: list[tuple[Function, list[Mapping[sympy.Symbol, int]]]] = [(general, [])]
+        for pattern in small_sizes.patterns(sizes):
+            fixed = small_sizes.fixed_axes(sizes, pattern)
+            places = {_place(general, axis): fixed[axis.symbol] for axis in sizes.axes if axis.symbol in fixed}
+            try:
+                with _quietly():
+                    special, _ = self._trace(places, f"{self._name}${len(served)}")  # type: ignore[arg-type]
+            except TurbineError as error:
+                cause = type(error.__cause__ or error).__name__
+                refusals.append(
+                    small_sizes.refusal(sizes, pattern, f"the model raised {cause} when traced at that size")
+                )
+                continue
+            covered = next((known for function, known in served if covers(function, special, fixed)), None)
+            if covered is not None:
+                covered.append(fixed)
+            elif small_sizes.is_empty(sizes, pattern):
+                refusals.append(small_sizes.refusal(sizes, pattern, "the model takes another path for empty inputs"))
+            else:
+                served.append((special, []))
+                reason = f"the model takes another path there, which is the function '{special.name}'"
+                refusals.append(small_sizes.refusal(sizes, pattern, reason))
+        sizes.added += refusals
+        for function, known in served:
+            function.sizes.added.append(small_sizes.only(function.sizes, known))
+        return [function for function, _ in served]
+
+
+def _place(function: Function, axis: Axis) -> Place | None:
+    """Where an axis is among the example tensors, which leave out the integer inputs."""
+    tensors_before = sum(isinstance(node.meta["val"], torch.Tensor) for node in function.inputs[: axis.input])
+    return None if axis.axis is None else (tensors_before, axis.axis)
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """A trace that may well fail must not fill the user's terminal with torch's logs."""
+    level = logging.root.manager.disable
+    logging.disable(logging.CRITICAL)
+    try:
+        yield
+    finally:
+        logging.disable(level)

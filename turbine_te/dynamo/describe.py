@@ -1,0 +1,60 @@
+"""A program's manifest."""
+
+from collections.abc import Collection
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from turbine_te.dynamo import signature
+from turbine_te.dynamo.nodes import value_of
+from turbine_te.dynamo.program import STORED, Function, Program
+from turbine_te.dynamo.sizes import SYMBOLIC, expression, static
+from turbine_te.runtime import manifest
+from turbine_te.runtime.arrays import dtype_name
+
+
+def describe(program: Program, read_at_load: Collection[str] = ()) -> manifest.Manifest:
+    """Lists the named tensors that the functions read, and those that are only `read_at_load`."""
+    entry_points = [
+        manifest.EntryPoint(entry.name, entry.arguments, [_variant(function) for function in entry.variants])
+        for entry in program.entry_points
+    ]
+    read = program.keys_read()
+    tensors = [
+        manifest.StoredSpec(
+            names=list(tensor.names),
+            dtype=dtype_name(tensor.value.dtype),
+            shape=list(tensor.value.shape),
+            external=program.tensors.is_external(key),
+            mutable=tensor.mutable,
+            repacked=key not in read,
+        )
+        for key, tensor in program.tensors.items()
+        if (key in read or key in read_at_load) and (tensor.mutable or program.tensors.is_external(key))
+    ]
+    return manifest.Manifest(entry_points, tensors)
+
+
+def _variant(function: Function) -> manifest.Variant:
+    results, updates, _ = function.outputs
+    variable = [result for result in results if isinstance(result, (Node, *SYMBOLIC))]
+    leaves = (signature.Variable if isinstance(result, (Node, *SYMBOLIC)) else result for result in results)
+    return manifest.Variant(
+        function=function.name,
+        inputs=[_spec(function, *each) for each in zip(function.input_names, function.inputs, strict=True)],
+        outputs=[_spec(function, f"output{index}", result) for index, result in enumerate(variable)],
+        result=signature.describe(function.result_spec, leaves),
+        ranges={dimension.name: [dimension.lower, dimension.upper] for dimension in function.sizes.dimensions.values()},
+        mutated_inputs=[function.inputs.index(old) for old, _ in updates if STORED not in old.meta],
+    )
+
+
+def _spec(function: Function, name: str, item: Any) -> manifest.ValueSpec:
+    example = value_of(item)
+    if not isinstance(example, torch.Tensor):
+        return manifest.ValueSpec(name, example.node.pytype.__name__, None)
+    shape = [
+        function.sizes.spell(expression(size)) if (known := static(size)) is None else known for size in example.shape
+    ]
+    return manifest.ValueSpec(name, dtype_name(example.dtype), shape)

@@ -1,0 +1,92 @@
+"""Decides whether a graph with dynamic sizes also computes what was traced with some of them fixed."""
+
+from collections.abc import Hashable, Mapping
+from typing import Any
+
+import sympy
+import torch
+from torch.fx import Node
+from torch.fx.node import map_aggregate
+from torch.utils import _pytree as pytree
+
+from turbine_te.dynamo.nodes import CHECKS, argument_key, is_identity
+from turbine_te.dynamo.program import STORED, Function
+from turbine_te.dynamo.sizes import SYMBOLIC, expression
+
+Fixed = Mapping[sympy.Symbol, int]  # sizes, by the symbols of their axes
+
+
+def covers(general: Function, special: Function, fixed: Fixed) -> bool:
+    """False may be said of graphs that do agree; True is never said of graphs that do not."""
+    numbers: dict[Hashable, int] = {}
+    if general.result_spec != special.result_spec:
+        return False
+    return _conditions(general, fixed) == _conditions(special, fixed) and (
+        _number(general, fixed, numbers) == _number(special, fixed, numbers)
+    )
+
+
+def shapes_hold(function: Function, values: Mapping[sympy.Symbol, int]) -> bool:
+    """Whether running the graph's ops at these values of its symbols gives the shapes that the graph declares."""
+
+    def concrete(item: Any) -> Any:
+        if isinstance(item, SYMBOLIC):
+            return item.node.pytype(expression(item).xreplace(values))
+        return results[item] if isinstance(item, Node) else item
+
+    results: dict[Node, Any] = {}
+    try:
+        with torch._subclasses.FakeTensorMode():
+            for node in function.graph.nodes:
+                declared = [each for each in pytree.tree_leaves(node.meta.get("val")) if isinstance(each, torch.Tensor)]
+                if node.op == "placeholder" and declared:
+                    results[node] = torch.empty([concrete(size) for size in declared[0].shape], dtype=declared[0].dtype)
+                elif node.op == "call_function" and declared:
+                    args, kwargs = map_aggregate((node.args, node.kwargs), concrete)
+                    results[node] = node.target(*args, **kwargs)
+                    found = [each.shape for each in pytree.tree_leaves(results[node]) if isinstance(each, torch.Tensor)]
+                    if found != [tuple(map(concrete, each.shape)) for each in declared]:
+                        return False
+    except Exception:  # any op may refuse the sizes, in its own way
+        return False
+    return True
+
+
+def _conditions(function: Function, fixed: Fixed) -> set[sympy.Basic]:
+    sizes = {symbol: sympy.Integer(size) for symbol, size in fixed.items()}
+    return {each.condition.xreplace(sizes) for each in function.sizes.requirements()} - {sympy.true}
+
+
+def _number(function: Function, fixed: Fixed, numbers: dict[Hashable, int]) -> Hashable:
+    """Gives nodes that compute the same value the same number, and returns the numbers of the outputs and checks."""
+    sizes = {symbol: sympy.Integer(size) for symbol, size in fixed.items()}
+    formulas: dict[sympy.Expr, Hashable] = {}
+    numbered: dict[Node, Hashable] = {node: ("stored", node.meta[STORED]) for node in function.stored}
+    numbered.update({node: ("input", index) for index, node in enumerate(function.inputs)})
+
+    def leaf(item: Any) -> Hashable:
+        if isinstance(item, Node):
+            return numbered[item]
+        formula = expression(item)
+        if formula not in formulas:
+            value = function.sizes.in_axes(formula).xreplace(sizes)
+            formulas[formula] = argument_key(item.node.pytype(value)) if value.is_number else value
+        return formulas[formula]
+
+    def same(left: Any, right: Any) -> bool:
+        return argument_key(left, leaf) == argument_key(right, leaf)
+
+    checks = set()
+    for node in function.graph.nodes:
+        if node.op == "get_attr":
+            numbered[node] = node  # a subgraph is never taken to match
+        elif node.op == "call_function" and is_identity(node, same):
+            numbered[node] = numbered[node.args[0]]
+        elif node.op == "call_function":
+            shapes = [getattr(each, "shape", each) for each in pytree.tree_leaves(node.meta.get("val"))]
+            key = (node.target, argument_key((node.args, node.kwargs, shapes), leaf))
+            numbered[node] = numbers.setdefault(key, len(numbers))
+            if node.target in CHECKS:
+                checks.add(numbered[node])
+    input_shapes = [getattr(node.meta["val"], "shape", None) for node in function.inputs]
+    return argument_key((input_shapes, function.outputs), leaf), frozenset(checks)

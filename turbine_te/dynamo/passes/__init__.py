@@ -1,0 +1,1 @@
+"""Graph rewrites, one a file. Each changes a `Function` in place."""

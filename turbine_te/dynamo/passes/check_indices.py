@@ -1,0 +1,63 @@
+"""Makes an index out of range an error, as in eager, and keeps it from ever touching memory outside a tensor."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from turbine_te.dynamo.decompositions import Decompositions
+from turbine_te.dynamo.nodes import ancestors, arguments
+from turbine_te.dynamo.program import STORED, Function
+from turbine_te.dynamo.rewrite import recording
+from turbine_te.dynamo.sizes import expression
+
+aten = torch.ops.aten
+_ALONG_A_DIMENSION = (aten.gather, aten.index_select, aten.scatter, aten.scatter_add, aten.scatter_reduce)
+_ADVANCED = (aten.index.Tensor, aten.index_put.default)
+
+
+def check_indices(function: Function) -> None:
+    rules = Decompositions()
+    for node in list(function.graph.nodes):
+        if node.target is aten.embedding.default:
+            position, indexed = 1, [(0, node.args[1])]
+        elif getattr(node.target, "overloadpacket", None) in _ALONG_A_DIMENSION:
+            position, indexed = 2, [(arguments(node)["dim"], node.args[2])]
+        elif node.target in _ADVANCED:
+            position, indexed = 1, list(enumerate(node.args[1]))  # type: ignore[arg-type]
+        else:
+            continue
+        source: Any = node.args[0]
+        shape = source.meta["val"].shape or (1,)
+        if any(index is not None and index.meta["val"].dtype in (torch.bool, torch.uint8) for _, index in indexed):  # type: ignore[union-attr]
+            continue  # a mask cannot be out of range
+        with recording(function, node, rules) as recorder:
+            safe: list[Node | None] = []
+            for axis, index in indexed:
+                if isinstance(index, Node):
+                    message = _message(function, source, index, shape[axis])
+                    value = _checked(recorder.values(index), shape[axis], message, wraps=node.target in _ADVANCED)
+                    index = recorder.node_of(value)
+                safe.append(index)  # type: ignore[arg-type]
+        node.update_arg(position, safe if node.target in _ADVANCED else safe[0])
+
+
+def _checked(index: Tensor, size: int, message: str, *, wraps: bool) -> Tensor:
+    index = index.long()
+    if wraps:
+        index = torch.where(index < 0, index + size, index)
+    valid = (index >= 0) & (index < size)
+    aten._assert_async.msg(valid.all(), message)
+    return torch.where(valid, index, 0)
+
+
+def _message(function: Function, source: Node, index: Node, size: Sequence[int] | int) -> str:
+    origins = ancestors([index])
+    names = [f"'{name}'" for node, name in zip(function.inputs, function.input_names, strict=True) if node in origins]
+    origin = f" from {' or '.join(names)}" if names else ""
+    target = f"'{source.meta[STORED]}'" if STORED in source.meta else "a tensor"
+    return (
+        f"an index{origin} is out of range for {target}, whose size there is {function.sizes.spell(expression(size))}"
+    )

@@ -1,0 +1,28 @@
+"""The passes that every back end shares, in order."""
+
+from turbine_te.dynamo.decompositions import KEPT_WHOLE, Decompositions
+from turbine_te.dynamo.passes.check_indices import check_indices
+from turbine_te.dynamo.passes.guard_writes import guard_writes
+from turbine_te.dynamo.passes.purify_custom_ops import purify_custom_ops
+from turbine_te.dynamo.passes.simplify import simplify
+from turbine_te.dynamo.program import STORED, Outputs, Program
+from turbine_te.dynamo.rewrite import apply_rules
+
+
+def optimize(program: Program) -> None:
+    for function in program.functions:
+        purify_custom_ops(function)
+        apply_rules(function, Decompositions(keep=KEPT_WHOLE))
+        simplify(function)
+        check_indices(function)
+        guard_writes(function)
+        simplify(function)
+        function.remove_unread()
+    program.tensors.freeze(program.keys_read(), program.keys_written())
+    # A back end may reuse the memory of state that has no further use, so state that is only read is stored back.
+    for function in program.functions:
+        results, updates, status = function.outputs
+        unchanged = [
+            node for node in function.stored if program.tensors[node.meta[STORED]].mutable and node not in dict(updates)
+        ]
+        function.outputs = Outputs(results, [*updates, *((node, node) for node in unchanged)], status)

@@ -1,0 +1,141 @@
+"""The table of a program's weights, state and constants."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterator, Mapping
+from dataclasses import dataclass, replace
+
+import torch
+
+from turbine_te.errors import ExportError
+
+# With external parameters only tensors up to this size are copied, so that export needs little memory.
+_ALWAYS_COPIED_BYTES = 256 * 1024
+
+
+@dataclass(frozen=True)
+class StoredTensor:
+    names: tuple[str, ...]  # tied tensors have several; the first is the key
+    value: torch.Tensor
+    persistent: bool  # it is in the model's state_dict
+    mutable: bool = False
+    version: int | None = None  # set while `value` is still the model's own memory
+
+    def content(self) -> torch.Tensor:
+        if self.version is not None and self.value._version != self.version:
+            raise ExportError(
+                f"'{self.names[0]}' was changed after the export, which refers to it without a copy",
+                remedy="export again, or compile before changing the model",
+            )
+        return self.value.cpu().contiguous()
+
+
+class TensorTable(Mapping[str, StoredTensor]):
+    def __init__(self, *, external: bool) -> None:
+        self.external = external  # persistent tensors are read from a parameter file
+        self._tensors: dict[str, StoredTensor] = {}
+        self._keys: dict[Hashable, str] = {}
+
+    def __getitem__(self, key: str) -> StoredTensor:
+        return self._tensors[key]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._tensors)
+
+    def __len__(self) -> int:
+        return len(self._tensors)
+
+    def __copy__(self) -> TensorTable:
+        table = TensorTable(external=self.external)
+        table._tensors = dict(self._tensors)
+        return table
+
+    def is_external(self, key: str) -> bool:
+        return self.external and self[key].persistent
+
+    def key_of(self, name: str) -> str:
+        return self._keys[name]
+
+    def add(self, name: str, value: torch.Tensor, *, persistent: bool) -> str:
+        """Enters a parameter or buffer, and returns its key. Names for the same memory share one entry."""
+        if name in self._keys:
+            return self._keys[name]
+        if value.layout != torch.strided or value.is_quantized:
+            raise ExportError(f"'{name}' is a sparse or quantized tensor", remedy="store it as a dense tensor")
+        self._keys[name] = key = self._keys.setdefault(_identity(value), name)
+        known = self._tensors.get(key)
+        names = (*known.names, name) if known else (name,)
+        if known and persistent and not known.persistent:
+            names = (name, *known.names)
+        self._tensors[key] = StoredTensor(names, value, persistent or bool(known and known.persistent))
+        return key
+
+    def add_constant(self, name: str, value: torch.Tensor) -> str:
+        """Enters a tensor that is neither a parameter nor a buffer. Equal ones share an entry."""
+        if key := self._keys.get(_identity(value)):
+            return key
+        for key, known in self._tensors.items():
+            if not known.names and _same_bits(known.value, value):
+                return key
+        key = f"{name}#{len(self._tensors)}"
+        self._tensors[key] = StoredTensor((), value, persistent=False)
+        return key
+
+    def put(self, key: str, value: torch.Tensor) -> None:
+        """Enters a tensor that a back end computed."""
+        self._tensors[key] = StoredTensor((), value, persistent=False)
+
+    def freeze(self, read: set[str], mutated: set[str]) -> None:
+        """Keeps what the program needs, at today's values, whatever then happens to the model."""
+        self._refuse_overlaps(read, mutated)
+        kept = {}
+        for key, tensor in self._tensors.items():
+            value = tensor.value.detach()
+            if key not in read and not self.is_external(key):
+                continue
+            if value.is_meta and not self.is_external(key):
+                raise _no_value(key, tensor)
+            borrowed = self.is_external(key) and key not in mutated and value.nbytes > _ALWAYS_COPIED_BYTES
+            if borrowed or value.is_meta:
+                version = None if value.is_inference() else value._version
+                kept[key] = replace(tensor, value=value, mutable=key in mutated, version=version)
+            else:
+                value = value.to("cpu", copy=True, memory_format=torch.contiguous_format)
+                kept[key] = replace(tensor, value=value, mutable=key in mutated)
+        self._tensors = kept
+
+    def _refuse_overlaps(self, read: set[str], mutated: set[str]) -> None:
+        spans = {key: span for key in read if (span := _span(self[key].value))}
+        for key in mutated & spans.keys():
+            for other, span in spans.items():
+                if other != key and span.start < spans[key].stop and spans[key].start < span.stop:
+                    raise ExportError(
+                        f"the model writes to '{key}', which shares memory with '{other}'",
+                        remedy="keep one buffer, and take the view inside forward",
+                    )
+
+
+def _no_value(key: str, tensor: StoredTensor) -> ExportError:
+    if tensor.persistent:
+        return ExportError(f"'{key}' is on the meta device, so it has no value", remedy="pass external_params=True")
+    return ExportError(
+        f"'{key.partition('#')[0]}' is on the meta device, and no parameter file can supply it: it is not in state_dict",
+        remedy="give it its real value on the CPU before the export, or make it a persistent buffer",
+    )
+
+
+def _span(value: torch.Tensor) -> range | None:
+    if value.is_meta or not value.numel():
+        return None
+    last = sum((size - 1) * stride for size, stride in zip(value.shape, value.stride(), strict=True))
+    return range(value.data_ptr(), value.data_ptr() + (last + 1) * value.itemsize)
+
+
+def _identity(value: torch.Tensor) -> Hashable:
+    return (_span(value) or id(value), value.device, value.dtype, value.shape, value.stride())
+
+
+def _same_bits(left: torch.Tensor, right: torch.Tensor) -> bool:
+    if (left.dtype, left.shape, left.device) != (right.dtype, right.shape, right.device) or left.is_meta:
+        return False
+    return torch.equal(*(side.contiguous().reshape(-1).view(torch.uint8) for side in (left, right)))

@@ -1,0 +1,46 @@
+"""The errors that turbine_te raises."""
+
+from typing import ClassVar
+
+
+class TurbineError(Exception):
+    """Says what went wrong and, where known, in which op, on which line of the user's code, and what to do."""
+
+    stage: ClassVar[str] = ""
+
+    def __init__(
+        self, message: str, *, op: str | None = None, source: str | None = None, remedy: str | None = None
+    ) -> None:
+        self.op, self.source, self.remedy = op, source, remedy
+        details = {"op": op, "at": source, "remedy": remedy}
+        super().__init__("\n".join([message, *(f"  {label}: {text}" for label, text in details.items() if text)]))
+
+
+class UsageError(TurbineError, ValueError, TypeError):
+    """An argument of one of our functions makes no sense."""
+
+    stage = "arguments"
+
+
+class ExportError(TurbineError, RuntimeError):
+    """The model cannot be captured, or holds something that cannot be compiled."""
+
+    stage = "export"
+
+
+class CompileError(TurbineError, RuntimeError):
+    """The back end refused the program."""
+
+    stage = "compile"
+
+
+class ArtifactError(TurbineError, ValueError):
+    """A module or parameter file cannot be read, written or run on this machine."""
+
+    stage = "load"
+
+
+class InputError(TurbineError, ValueError, TypeError):
+    """A call does not fit the exported signature, or failed one of the model's checks. It changed nothing."""
+
+    stage = "run"

@@ -1,0 +1,1 @@
+"""Generators of the tuned kernels that back ends embed in their artifacts."""

@@ -1,0 +1,1 @@
+"""CPU kernels, written as MLIR vector code. One generator serves every instruction set."""

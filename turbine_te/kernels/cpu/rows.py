@@ -1,0 +1,156 @@
+"""Work along each row of a matrix: a norm, FP8 quantization, or one after the other while the row is in cache."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import torch
+
+from turbine_te.kernels.cpu import formats
+from turbine_te.kernels.cpu.builder import Buffer, Builder, Index, Value, ceil_div, minimum
+from turbine_te.kernels.cpu.kernel import Kernel
+from turbine_te.recipe import MIN_SCALE
+
+_WORKGROUP_ELEMENTS = 8192
+_CHAINS = 4  # independent running totals, to hide the latency of each
+
+
+@dataclass(frozen=True)
+class Norm:
+    centered: bool  # layer norm subtracts the mean; RMS norm does not
+    eps: float
+    weight: bool
+    bias: bool
+
+
+@dataclass(frozen=True)
+class Quantization:
+    """Yields the FP8 codes' values in a wider type, which is how the product reads them."""
+
+    format: torch.dtype
+    dtype: torch.dtype
+    width: int  # of the result, whose rows may be padded with zeros
+    block: int  # the columns under one scale
+    dynamic: bool  # the scales are computed here, not given
+
+
+@dataclass(frozen=True)
+class Rows(Kernel):
+    """Operands: x, then those of the norm's float32 weight and bias and of the given scales that are used.
+
+    Results: the normalized x, the quantized values and the computed scales, each if the kernel makes it.
+    """
+
+    name: ClassVar[str] = "rows"
+    rows: int | None
+    width: int
+    dtype: torch.dtype
+    norm: Norm | None = None
+    quantization: Quantization | None = None
+
+    @property
+    def block_rows(self) -> int:
+        return max(1, _WORKGROUP_ELEMENTS // self.width)
+
+    def workgroups(self, *sizes: Any) -> Any:
+        (rows,) = sizes
+        return ceil_div(rows, self.block_rows)
+
+    def emit(self, b: Builder) -> None:
+        norm, quantization, element = self.norm, self.quantization, formats.STORAGE[self.dtype]
+        rows = b.size(self.rows)
+        blocks = ceil_div(self.width, quantization.block) if quantization else 0
+        x = b.buffer(element, rows * self.width)
+        weight = b.buffer("f32", self.width) if norm and norm.weight else None
+        bias = b.buffer("f32", self.width) if norm and norm.bias else None
+        given = b.buffer("f32", rows * blocks) if quantization and not quantization.dynamic else None
+        normalized = b.buffer(element, rows * self.width) if norm else x
+        if quantization:
+            values = b.buffer(formats.STORAGE[quantization.dtype], rows * quantization.width)
+            scales = given or b.buffer("f32", rows * blocks)
+
+        first = b.workgroup() * self.block_rows
+        for row in b.range(first, minimum(first + self.block_rows, rows)):
+            if norm:
+                _normalize(_Span(x, row * self.width, self.width), norm, weight, bias, normalized)
+            if quantization:
+                whole, rest = divmod(self.width, quantization.block)
+                for start, stop, length in ((0, whole, quantization.block), (whole, blocks, rest)):
+                    for block in b.range(start, stop) if stop > start else ():
+                        column = block * quantization.block
+                        span = _Span(normalized, row * self.width + column, length)
+                        scale = _scale(span, quantization, scales, row * blocks + block)
+                        _quantize(span, quantization, scale, values, row * quantization.width + column)
+                if quantization.width > self.width:
+                    zero = formats.narrow(b.constant(0, b.floats), values.element, exact=True)
+                    values.store(row * quantization.width + self.width, zero, quantization.width - self.width)
+
+
+@dataclass(frozen=True)
+class _Span:
+    """Consecutive elements, read as float32 registers."""
+
+    source: Buffer
+    start: Value
+    length: int
+
+    def vectors(self) -> Iterator[tuple[Index, int | None, Value]]:
+        """Each register with its column and, for a partial one, its count of lanes."""
+        b = self.source.builder
+        rest = self.length % b.isa.lanes
+        for column in b.range(0, self.length - rest, b.isa.lanes):
+            yield column, None, self._load(column)
+        if rest:
+            yield self.length - rest, rest, self._load(self.length - rest, rest)
+
+    def reduce(self, term: Callable[[Value], Value], combine: Callable[[Value, Value], Value]) -> Value:
+        """Combines every element's term, starting from zero."""
+        b = self.source.builder
+        lanes = b.isa.lanes
+        looped = self.length - self.length % (_CHAINS * lanes)
+
+        def advance(column: Value, totals: list[Value]) -> list[Value]:
+            return [combine(total, term(self._load(column + index * lanes))) for index, total in enumerate(totals)]
+
+        zero = b.constant(0, b.floats)
+        total, *others = b.fold(0, looped, _CHAINS * lanes, [zero] * _CHAINS, advance) if looped else [zero]
+        for column in range(looped, self.length, lanes):
+            count = min(self.length - column, lanes)
+            others.append(b.mask(count, lanes).select(term(self._load(column, count)), 0.0))
+        for other in others:
+            total = combine(total, other)
+        return total.reduce(combine)
+
+    def _load(self, column: Index, count: int | None = None) -> Value:
+        return formats.load_floats(self.source, self.start + column, count)
+
+
+def _normalize(span: _Span, norm: Norm, weight: Buffer | None, bias: Buffer | None, result: Buffer) -> None:
+    def average(term: Callable[[Value], Value]) -> Value:
+        return span.reduce(term, Value.__add__) / span.length
+
+    mean = average(lambda x: x) if norm.centered else 0.0
+    factor = 1.0 / (average(lambda x: (x - mean) * (x - mean)) + norm.eps).math("sqrt")
+    for column, count, x in span.vectors():
+        value = (x - mean) * factor
+        if weight:
+            value = value * formats.load_floats(weight, column, count)
+        if bias:
+            value = value + formats.load_floats(bias, column, count)
+        formats.store_floats(result, span.start + column, value, count)
+
+
+def _scale(span: _Span, quantization: Quantization, scales: Buffer, place: Value) -> Value:
+    if not quantization.dynamic:
+        return scales.load(place)
+    amax = span.reduce(lambda x: (x.math("absf") < math.inf).select(x.math("absf"), 0.0), Value.at_least)
+    scale = (amax / torch.finfo(quantization.format).max).at_least(MIN_SCALE)
+    scales.store(place, scale, 1)
+    return scale
+
+
+def _quantize(span: _Span, quantization: Quantization, scale: Value, result: Buffer, start: Value) -> None:
+    for column, count, x in span.vectors():
+        value = formats.round_to_fp8(x / scale, quantization.format)
+        result.store(start + column, formats.narrow(value, result.element, exact=True), count)

@@ -1,0 +1,181 @@
+"""Runs the functions of a `.vmfb` on NumPy arrays."""
+
+import os
+import re
+import threading
+from collections.abc import Sequence
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import iree.runtime as rt
+import numpy as np
+from iree.runtime._binding import create_hal_driver
+
+from turbine_te.errors import ArtifactError, InputError, TurbineError, UsageError
+from turbine_te.runtime import machine
+from turbine_te.runtime.arrays import Array, as_bytes, numpy_dtype
+from turbine_te.runtime.files import map_file
+from turbine_te.runtime.manifest import (
+    END_OF_CHECK,
+    MANIFEST_KEY,
+    RESET_FUNCTION,
+    SIZE_CHECK,
+    VALUE_CHECK,
+    Manifest,
+    Variant,
+)
+from turbine_te.runtime.parameters import ParameterFile
+
+MAX_THREADS = 64  # the most workers that one IREE executor has
+_ALIGNMENT = 64  # compiled code assumes it of every buffer
+_MEMORY = int(rt.MemoryType.DEVICE_LOCAL) | int(rt.MemoryType.HOST_VISIBLE)
+_USAGE = int(rt.BufferUsage.DEFAULT) | int(rt.BufferUsage.MAPPING)
+_FAILED_CHECK = re.compile(
+    f"({re.escape(SIZE_CHECK)}|{re.escape(VALUE_CHECK)})(.*){re.escape(END_OF_CHECK)}", re.DOTALL
+)
+_ELEMENT_TYPES = {
+    "bool": "BOOL_8",
+    "bfloat16": "BFLOAT_16",
+    "float8_e4m3fn": "FLOAT_8_E4M3_FN",
+    "float8_e5m2": "FLOAT_8_E5M2",
+    **{f"float{bits}": f"FLOAT_{bits}" for bits in (16, 32, 64)},
+    **{f"complex{bits}": f"COMPLEX_{bits}" for bits in (64, 128)},
+    **{f"{sign}int{bits}": f"INT_{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)},
+}
+_flags_lock = threading.Lock()
+
+
+class SizeError(InputError):
+    """A function refused the sizes of its inputs."""
+
+
+class IreeSession:
+    """One instance of a module, with its own state."""
+
+    def __init__(self, path: Path, params: Path | None, threads: int) -> None:
+        instance, module = _instance(), _map_module(path)
+        self._reset = module.lookup_function(RESET_FUNCTION)
+        if self._reset is None or MANIFEST_KEY not in self._reset.reflection:
+            raise ArtifactError(f"'{path}' has no manifest: it was not made by turbine_te.aot.export")
+        self.manifest = Manifest.from_json(self._reset.reflection[MANIFEST_KEY])
+        machine.check_fit(self.manifest)
+
+        self._process = os.getpid()
+        self._lock = threading.Lock()
+        self._device = _device(threads, self._process)
+        self._parameters = _open_parameters(self.manifest, path, params)
+        modules = [rt.create_hal_module(instance, self._device), module]
+        if self._parameters:
+            modules.insert(0, rt.create_io_parameters_module(instance, self._parameters.provider()))
+        try:
+            self._context = rt.VmContext(instance, modules)
+        except (RuntimeError, ValueError) as error:
+            raise ArtifactError(f"'{path}' cannot run here: {error}") from error
+        if self._parameters:
+            self._parameters.release_repacked()
+        variants = [variant for entry in self.manifest.entry_points for variant in entry.variants]
+        self._functions = {variant.function: module.lookup_function(variant.function) for variant in variants}
+
+    def reset(self) -> None:
+        self._invoke(self._reset, rt.VmVariantList(0), rt.VmVariantList(0))
+
+    def call(self, variant: Variant, values: Sequence[Any]) -> list[Any]:
+        """Arrays that the function mutates are updated in place."""
+        inputs, outputs = rt.VmVariantList(len(values)), rt.VmVariantList(len(variant.outputs))
+        lent = []
+        for spec, value in zip(variant.inputs, values, strict=True):
+            if spec.shape is None:
+                inputs.push_int(value)
+                lent.append(value)
+            else:
+                array, buffer = self._lend(value)
+                inputs.push_ref(rt.HalBufferView(buffer, value.shape, _element_type(spec.dtype)).ref)
+                lent.append(array)
+        self._invoke(self._functions[variant.function], inputs, outputs)
+        for index in variant.mutated_inputs:
+            if lent[index] is not values[index]:
+                values[index][...] = lent[index]
+
+        results: list[Any] = []
+        for index, spec in enumerate(variant.outputs):
+            if spec.shape is None:
+                results.append({"int": int, "float": float, "bool": bool}[spec.dtype](outputs.get_variant(index)))
+                continue
+            view = outputs.get_as_object(index, rt.HalBufferView)
+            dtype = numpy_dtype(spec.dtype)
+            if not view.byte_length:
+                results.append(np.empty(view.shape, dtype))
+                continue
+            array = view.map().asarray([view.byte_length], np.dtype(np.uint8)).view(dtype).reshape(view.shape)
+            # The compiler merges equal values, so a result can be the very memory of an input or of another result.
+            shared = any(np.may_share_memory(array, other) for other in (*lent, *results))
+            results.append(array.copy() if shared else array)
+        return results
+
+    def _lend(self, array: Array) -> tuple[Array, rt.HalBuffer]:
+        """The array, or a copy if its layout needs one, and its memory as a buffer."""
+        flags = array.flags
+        if not (flags.c_contiguous and flags.writeable and array.size and array.ctypes.data % _ALIGNMENT == 0):
+            buffer = self._device.allocator.allocate_buffer(_MEMORY, _USAGE, max(array.nbytes, _ALIGNMENT))
+            memory = buffer.map().asarray([array.nbytes], np.dtype(np.uint8))
+            copy = memory.view(array.dtype).reshape(array.shape)
+            copy[...] = array
+            return copy, buffer
+        return array, self._device.allocator.import_host_allocation(as_bytes(array), _MEMORY, _USAGE)
+
+    def _invoke(self, function: Any, inputs: rt.VmVariantList, outputs: rt.VmVariantList) -> None:
+        if os.getpid() != self._process:
+            raise TurbineError("a model's threads do not survive a fork", remedy="call load in the child process")
+        try:
+            with self._lock:
+                self._context.invoke(function, inputs, outputs)
+        except (RuntimeError, ValueError, IndexError) as error:
+            if failed := _FAILED_CHECK.search(str(error)):
+                raise (SizeError if failed[1] == SIZE_CHECK else InputError)(failed[2]) from None
+            raise TurbineError(f"the module failed while running: {error}") from error
+
+
+@cache
+def _instance() -> rt.VmInstance:
+    return rt.VmInstance()
+
+
+@cache
+def _element_type(dtype: str) -> int:
+    return int(getattr(rt.HalElementType, _ELEMENT_TYPES[dtype]))
+
+
+@cache
+def _device(threads: int, _process: int) -> rt.HalDevice:
+    """Models with the same thread count share their workers."""
+    with _flags_lock:
+        # A driver reads this process-wide flag when it is created. Its workers keep the process's affinity.
+        rt.flags.parse_flags(f"--task_topology_group_count={threads}")
+        driver = create_hal_driver("local-sync" if threads == 1 else "local-task")
+        rt.flags.parse_flags("--task_topology_group_count=0")
+    return driver.create_default_device()
+
+
+def _map_module(path: Path) -> rt.VmModule:
+    memory = map_file(path, "module")
+    try:
+        return rt.VmModule.wrap_buffer(_instance(), memory)
+    except (RuntimeError, ValueError, IndexError) as error:
+        raise ArtifactError(f"'{path}' is damaged, or is not a module for this release of IREE: {error}") from error
+
+
+def _open_parameters(manifest: Manifest, module: Path, params: Path | None) -> ParameterFile | None:
+    needed = [tensor for tensor in manifest.tensors if tensor.external]
+    if not needed:
+        if params is not None:
+            raise UsageError(
+                f"params= was given, but '{module}' reads no parameter file", remedy="export with external_params=True"
+            )
+        return None
+    if params is None and not (params := module.with_suffix(".irpa")).exists():
+        raise ArtifactError(
+            f"'{module}' needs parameters such as '{needed[0].names[0]}', and '{params}' does not exist",
+            remedy="put that file beside the module, or pass params= an .irpa or .safetensors file",
+        )
+    return ParameterFile(params, needed)

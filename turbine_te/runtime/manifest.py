@@ -1,0 +1,122 @@
+"""The description that every artifact carries of itself. `docs/artifacts.md` gives the format."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import asdict, dataclass, field
+from typing import Any, Literal
+
+from turbine_te.errors import ArtifactError
+
+FORMAT_VERSION = 1
+MANIFEST_KEY = "turbine_te.manifest"
+RESET_FUNCTION = "turbine_te$reset"  # every module has it, so its attributes also carry the manifest
+PARAMETER_SCOPE = "model"
+# A failed check's message stands between these, inside whatever the engine adds to it.
+SIZE_CHECK, VALUE_CHECK, END_OF_CHECK = "[size] ", "[value] ", " [end]"
+
+
+@dataclass
+class ValueSpec:
+    """A tensor or, without a shape, a Python `int`, `float` or `bool`. A dynamic size is given as its formula."""
+
+    name: str
+    dtype: str
+    shape: list[int | str] | None
+
+
+@dataclass
+class Tree:
+    """The nesting of arguments or results. Each `value` takes the next of a function's inputs or outputs."""
+
+    kind: Literal["value", "constant", "tuple", "list", "dict", "namedtuple", "record"]
+    children: list[Tree] = field(default_factory=list)
+    keys: list[Any] = field(default_factory=list)
+    constant: Any = None
+    record_type: str | None = None
+
+
+@dataclass
+class Argument:
+    """A parameter of `forward`. Without a tree it was not exported, and can only keep its default."""
+
+    name: str
+    positional: bool
+    tree: Tree | None
+    optional: bool = False
+    default: Any = None
+
+
+@dataclass
+class Variant:
+    """One compiled function. It checks its own sizes, so the first variant that accepts a call serves it."""
+
+    function: str
+    inputs: list[ValueSpec]
+    outputs: list[ValueSpec]
+    result: Tree
+    ranges: dict[str, list[int | None]]
+    mutated_inputs: list[int]
+
+
+@dataclass
+class EntryPoint:
+    name: str
+    arguments: list[Argument]
+    variants: list[Variant]
+
+
+@dataclass
+class StoredSpec:
+    """A parameter or buffer. Tied tensors have several names, of which the first is the key."""
+
+    names: list[str]
+    dtype: str
+    shape: list[int]
+    external: bool
+    mutable: bool
+    repacked: bool = False  # it is read once, at load
+
+
+@dataclass
+class Manifest:
+    entry_points: list[EntryPoint]
+    tensors: list[StoredSpec]
+    architecture: str | None = None
+    cpu_features: list[str] = field(default_factory=list)
+    kernels: dict[str, int] = field(default_factory=dict)  # calls of each kind of tuned kernel
+
+    def to_json(self) -> str:
+        return json.dumps({"version": FORMAT_VERSION, **asdict(self)}, separators=(",", ":"))
+
+    @staticmethod
+    def from_json(text: str) -> Manifest:
+        try:
+            fields = json.loads(text)
+            version = fields.pop("version")
+            if version <= FORMAT_VERSION:
+                entry_points = [_entry_point(**entry) for entry in fields.pop("entry_points")]
+                return Manifest(entry_points, [StoredSpec(**tensor) for tensor in fields.pop("tensors")], **fields)
+        except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
+            raise ArtifactError(f"the module's manifest is damaged: {error!r}") from error
+        raise ArtifactError(
+            f"the module has format {version}, and this release reads up to {FORMAT_VERSION}",
+            remedy="upgrade turbine_te",
+        )
+
+
+def _tree(children: list[Any], **fields: Any) -> Tree:
+    return Tree(children=[_tree(**child) for child in children], **fields)
+
+
+def _argument(tree: Any, **fields: Any) -> Argument:
+    return Argument(tree=tree and _tree(**tree), **fields)
+
+
+def _variant(inputs: list[Any], outputs: list[Any], result: Any, **fields: Any) -> Variant:
+    taken, given = ([ValueSpec(**spec) for spec in specs] for specs in (inputs, outputs))
+    return Variant(inputs=taken, outputs=given, result=_tree(**result), **fields)
+
+
+def _entry_point(name: str, arguments: list[Any], variants: list[Any]) -> EntryPoint:
+    return EntryPoint(name, [_argument(**fields) for fields in arguments], [_variant(**fields) for fields in variants])

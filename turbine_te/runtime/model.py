@@ -1,0 +1,147 @@
+"""`load`, and the callable that it returns."""
+
+import operator
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from turbine_te.errors import InputError, UsageError
+from turbine_te.runtime import arrays, machine, structure
+from turbine_te.runtime.iree_session import MAX_THREADS, IreeSession, SizeError
+from turbine_te.runtime.manifest import EntryPoint, Manifest, ValueSpec, Variant
+
+
+def load(
+    path: str | os.PathLike[str], params: str | os.PathLike[str] | None = None, threads: int | None = None
+) -> "LoadedModel":
+    """Loads a compiled module as a callable with the model's own signature.
+
+    Args:
+        path: A `.vmfb` file. It is native code: load only what you would run as a program.
+        params: An `.irpa` or `.safetensors` file, for a module exported with `external_params=True`. By default
+            it is the `.irpa` file beside the module.
+        threads: How many cores to use. By default, all that the process is allowed.
+    """
+    if threads is None:
+        threads = min(machine.allowed_cores(), MAX_THREADS)
+    if not isinstance(threads, int) or not 1 <= threads <= MAX_THREADS:
+        raise UsageError(f"threads must be an integer from 1 to {MAX_THREADS}, but got {threads!r}")
+    return LoadedModel(IreeSession(Path(path), None if params is None else Path(params), threads), threads)
+
+
+class LoadedModel:
+    """Calling it runs the first entry point; each entry point is also an attribute.
+
+    State carries over from call to call. Calls from several threads take turns.
+    """
+
+    def __init__(self, session: IreeSession, threads: int) -> None:
+        self._session = session
+        self.manifest: Manifest = session.manifest
+        self.threads = threads
+        self._entry_points = {entry.name: _Caller(session, entry) for entry in self.manifest.entry_points}
+        self._first = next(iter(self._entry_points.values()))
+        self.__signature__ = self._first.__signature__
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._first(*args, **kwargs)
+
+    def __getattr__(self, name: str) -> "_Caller":
+        entry_points: dict[str, _Caller] = vars(self).get("_entry_points", {})
+        if name not in entry_points:
+            raise AttributeError(f"the module has no entry point '{name}'; it has {', '.join(entry_points)}")
+        return entry_points[name]
+
+    def __dir__(self) -> list[str]:
+        return [*super().__dir__(), *self._entry_points]
+
+    def reset(self) -> None:
+        """Restores the state that the model had when it was loaded."""
+        self._session.reset()
+
+
+RESERVED_NAMES = ("manifest", "reset", "threads")  # an entry point of that name would be hidden
+
+
+class _Caller:
+    def __init__(self, session: IreeSession, entry: EntryPoint) -> None:
+        self._session, self._entry = session, entry
+        self._takes_tensors = any(spec.shape is not None for spec in entry.variants[0].inputs)
+        self.__signature__ = structure.python_signature(entry.arguments)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        general = self._entry.variants[0]
+        given = structure.flatten_call(self._entry.arguments, args, kwargs)
+        values = [_checked(spec, given[spec.name]) for spec in general.inputs]
+        use_torch = any(map(arrays.is_torch_tensor, given.values())) if self._takes_tensors else "torch" in sys.modules
+        variant, results = self._run(values)
+        if use_torch:
+            pairs = zip(variant.outputs, results, strict=True)
+            results = [value if spec.shape is None else arrays.to_torch(value, spec.dtype) for spec, value in pairs]
+        return structure.unflatten(variant.result, iter(results), with_classes=use_torch)
+
+    def _run(self, values: Sequence[Any]) -> tuple[Variant, list[Any]]:
+        general, *special = self._entry.variants
+        # A special variant is there because the general one refuses its sizes.
+        candidates = [variant for variant in special if all(map(_fits, variant.inputs, values))]
+        for variant in (*reversed(candidates), general):
+            _check_mutable(variant, values)
+            try:
+                return variant, self._session.call(variant, values)
+            except SizeError as error:
+                refusal = error
+        pairs = zip(general.inputs, values, strict=True)
+        got = ", ".join(
+            f"'{spec.name}' = {value}" if spec.shape is None else f"'{spec.name}' of shape {list(value.shape)}"
+            for spec, value in pairs
+        )
+        raise InputError(f"{refusal}; got {got}")
+
+
+def _checked(spec: ValueSpec, value: Any) -> Any:
+    """An argument as an array or an integer, once its type, rank and fixed sizes are as exported."""
+    if spec.shape is None:
+        if not isinstance(value, int | np.integer) or not -(2**63) <= value < 2**63:
+            raise InputError(f"argument '{spec.name}' must be a 64-bit integer, but got {value!r}")
+        return operator.index(value)
+    if arrays.is_torch_tensor(value):
+        if not value.is_cpu or value.is_nested or arrays.dtype_name(value.layout) != "strided":
+            raise InputError(f"argument '{spec.name}' must be a dense CPU tensor, but got a {value.type()}")
+        value = arrays.from_torch(value)
+    elif isinstance(value, np.ndarray | np.generic):
+        value = np.asarray(value)
+    else:
+        shown = "None" if value is None else f"a {type(value).__name__}"
+        raise InputError(f"argument '{spec.name}' must be a torch tensor or a NumPy array, but got {shown}")
+    if value.dtype != arrays.numpy_dtype(spec.dtype):
+        raise InputError(f"argument '{spec.name}' must have dtype {spec.dtype}, but got {value.dtype}")
+    if not _fits(spec, value):
+        shape = f"[{', '.join(map(str, spec.shape))}]"
+        expected = f"shape {shape}" if value.ndim == len(spec.shape) else f"rank {len(spec.shape)}, with shape {shape}"
+        raise InputError(f"argument '{spec.name}' must have {expected}, but got shape {list(value.shape)}")
+    return value
+
+
+def _fits(spec: ValueSpec, value: Any) -> bool:
+    if spec.shape is None:
+        return True
+    sizes = zip(spec.shape, value.shape, strict=False)
+    return value.ndim == len(spec.shape) and all(size == wanted or type(wanted) is str for wanted, size in sizes)
+
+
+def _check_mutable(variant: Variant, values: Sequence[Any]) -> None:
+    for index in variant.mutated_inputs:
+        array, name = values[index], variant.inputs[index].name
+        repeats = any(stride == 0 and size > 1 for stride, size in zip(array.strides, array.shape, strict=True))
+        if not array.flags.writeable or (repeats and array.size):
+            raise InputError(f"the model writes to argument '{name}', which is read-only or broadcast")
+        for other, value in enumerate(values):
+            if other != index and np.shares_memory(array, value):
+                raise InputError(
+                    f"the model writes to argument '{name}', which shares memory with '{variant.inputs[other].name}'",
+                    remedy="pass a copy of one of them",
+                )

@@ -1,0 +1,127 @@
+"""Parameter files: IREE archives (`.irpa`) and `.safetensors`."""
+
+import json
+import math
+import mmap
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import iree.runtime as rt
+import numpy as np
+import safetensors
+
+from turbine_te.errors import ArtifactError
+from turbine_te.runtime.arrays import Array, as_bytes, numpy_dtype
+from turbine_te.runtime.files import map_file
+from turbine_te.runtime.manifest import PARAMETER_SCOPE, StoredSpec
+
+# An archive knows only byte lengths. Types and shapes go in each entry's metadata, as iree-turbine spells them.
+_METADATA_PREFIX = "PYTORCH:"
+_SAFETENSORS_DTYPES = {
+    "BOOL": "bool",
+    "BF16": "bfloat16",
+    "C64": "complex64",
+    "F8_E4M3": "float8_e4m3fn",
+    "F8_E5M2": "float8_e5m2",
+    **{f"F{bits}": f"float{bits}" for bits in (16, 32, 64)},
+    **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
+    **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
+}
+_PROBLEMS_SHOWN = 8
+
+
+def write_archive(path: Path, tensors: Mapping[str, Array]) -> None:
+    index = rt.ParameterIndex()
+    for name, array in tensors.items():
+        description = json.dumps({"type": "Tensor", "dtype": array.dtype.name, "shape": array.shape})
+        content = as_bytes(np.ascontiguousarray(array))
+        index.add_buffer(name, content, metadata=_METADATA_PREFIX + description)
+    index.create_archive_file(str(path))
+
+
+@dataclass(frozen=True)
+class _Entry:
+    stored: rt.ParameterIndexEntry
+    dtype: str | None = None
+    shape: list[int] | None = None
+
+
+class ParameterFile:
+    """A mapped file, checked against the tensors that a module needs."""
+
+    def __init__(self, path: Path, needed: Sequence[StoredSpec]) -> None:
+        if path.suffix not in (".irpa", ".safetensors"):
+            raise ArtifactError(f"the parameter file '{path}' must be an .irpa or a .safetensors file")
+        self._memory = map_file(path, "parameter file")
+        self._read_once: list[rt.ParameterIndexEntry] = []
+        self._index = rt.ParameterIndex()
+        entries = self._read_entries(path)
+        problems = []
+        for spec in needed:
+            found = {name: entries[name] for name in spec.names if name in entries}
+            if problem := _mismatch(spec, found):
+                problems.append(problem)
+            else:
+                self._add(spec, next(iter(found.values())).stored)
+        if problems:
+            more = [f"and {len(problems) - _PROBLEMS_SHOWN} more"] if len(problems) > _PROBLEMS_SHOWN else []
+            lines = [f"the parameter file '{path}' does not fit the module:", *problems[:_PROBLEMS_SHOWN], *more]
+            raise ArtifactError("\n  ".join(lines))
+
+    def provider(self) -> rt.ParameterProvider:
+        return self._index.create_provider(scope=PARAMETER_SCOPE)
+
+    def release_repacked(self) -> None:
+        """Drops the pages of weights that now live in the kernels' layout; they would double the resident memory."""
+        for entry in self._read_once if hasattr(mmap, "MADV_DONTNEED") else ():
+            offset = entry.file_storage[1]
+            self._memory.madvise(mmap.MADV_DONTNEED, offset - offset % mmap.PAGESIZE, entry.length)
+
+    def _add(self, spec: StoredSpec, entry: rt.ParameterIndexEntry) -> None:
+        if entry.is_splat:
+            self._index.add_splat(spec.names[0], np.frombuffer(entry.splat_pattern, np.uint8), entry.length)
+            return
+        handle, offset = entry.file_storage
+        self._index.add_from_file_handle(spec.names[0], handle, entry.length, offset=offset)
+        if spec.repacked:
+            self._read_once.append(entry)
+
+    def _read_entries(self, path: Path) -> dict[str, _Entry]:
+        self._file_index = index = rt.ParameterIndex()
+        try:
+            index.load_from_file_handle(rt.FileHandle.wrap_memory(self._memory), path.suffix[1:])
+            if path.suffix == ".irpa":
+                return {name: _describe(entry) for name, entry in index.items()}
+            with safetensors.safe_open(path, "numpy") as file:
+                slices = [(name, entry, file.get_slice(name)) for name, entry in index.items()]
+                return {
+                    name: _Entry(entry, _SAFETENSORS_DTYPES.get(view.get_dtype(), view.get_dtype()), view.get_shape())
+                    for name, entry, view in slices
+                }
+        except (ValueError, RuntimeError, LookupError, TypeError, safetensors.SafetensorError) as error:
+            raise ArtifactError(f"'{path}' is damaged, or is not a {path.suffix} file: {error}") from error
+
+
+def _describe(entry: rt.ParameterIndexEntry) -> _Entry:
+    metadata = entry.metadata.decode(errors="replace")
+    if not metadata.startswith(_METADATA_PREFIX):
+        return _Entry(entry)
+    description = json.loads(metadata.removeprefix(_METADATA_PREFIX))
+    return _Entry(entry, description["dtype"], description["shape"])
+
+
+def _mismatch(spec: StoredSpec, found: Mapping[str, _Entry]) -> str | None:
+    expected = f"{spec.dtype} of shape {spec.shape}"
+    if not found:
+        return f"'{spec.names[0]}' is missing; expected {expected}"
+    length = math.prod(spec.shape) * numpy_dtype(spec.dtype).itemsize
+    for name, entry in found.items():
+        if entry.dtype is not None and (entry.dtype, entry.shape) != (spec.dtype, spec.shape):
+            return f"'{name}' is {entry.dtype} of shape {entry.shape}; expected {expected}"
+        if entry.stored.length != length:
+            return f"'{name}' has {entry.stored.length} bytes; expected {length}, for {expected}"
+    first, *others = (np.asarray(entry.stored.file_view) for entry in found.values()) if len(found) > 1 else [None]
+    if any(not np.array_equal(first, other) for other in others):  # type: ignore[arg-type]
+        return f"{' and '.join(map(repr, found))} differ, but they were one tied tensor at export"
+    return None
