@@ -14,7 +14,7 @@ from iree.compiler.passmanager import PassManager
 
 from turbine_te.backends.iree.compiler import compile_module, diagnosed
 from turbine_te.backends.iree.module import BuiltModule, build_module
-from turbine_te.backends.iree.targets import Target, resolve_target
+from turbine_te.backends.iree.targets import CPU_FLAG, FEATURES_FLAG, Target, resolve_target
 from turbine_te.dynamo.program import Program
 from turbine_te.errors import UsageError
 from turbine_te.runtime import arrays
@@ -23,7 +23,6 @@ from turbine_te.runtime.parameters import write_archive
 
 _TORCH_PHASES = ("torch_ir", "custom_op_expansion", "import")
 _IREE_PHASES = ("iree_internal", "full")
-_CPU_FLAG, _FEATURES_FLAG = "--iree-llvmcpu-target-cpu", "--iree-llvmcpu-target-cpu-features"
 
 
 class ExportOutput:
@@ -41,7 +40,7 @@ class ExportOutput:
 
     @property
     def mlir_module(self) -> ir.Operation:
-        """The live module. It names no target and so has no tuned kernels; if it is changed, it is compiled as it is."""
+        """The live module, with no target and so no tuned kernels. If you change it, it is compiled as it is."""
         return self._portable.module.operation
 
     def print_readable(self, large_elements_limit: int = 50) -> None:
@@ -136,7 +135,7 @@ class ExportOutput:
         names = backends.split(",") if isinstance(backends, str) else list(backends or ())
         if "llvm-cpu" in names:
             target = _target(target_name, user_flags)
-            user_flags = [flag for flag in user_flags if flag.partition("=")[0] not in (_CPU_FLAG, _FEATURES_FLAG)]
+            user_flags = [flag for flag in user_flags if flag.partition("=")[0] not in (CPU_FLAG, FEATURES_FLAG)]
         elif target_name != "host":
             raise UsageError(f"target={target_name!r} names a CPU, but target_backends does not include llvm-cpu")
         flags = [*(target.flags if "llvm-cpu" in names else ()), *user_flags]
@@ -153,10 +152,10 @@ def _target(name: str, user_flags: Sequence[str]) -> Target:
     if not isinstance(name, str) or not name:
         raise UsageError(f"target must be the name of a CPU, but got {name!r}")
     given = dict(flag.partition("=")[::2] for flag in user_flags)
-    if _CPU_FLAG in given and name not in ("host", given[_CPU_FLAG]):
-        raise UsageError(f"target={name!r} conflicts with the session's flag {_CPU_FLAG}={given[_CPU_FLAG]}")
-    features = given.get(_FEATURES_FLAG, "")
-    return resolve_target(given.get(_CPU_FLAG, name), "" if features == "host" else features)
+    if CPU_FLAG in given and name not in ("host", given[CPU_FLAG]):
+        raise UsageError(f"target={name!r} conflicts with the session's flag {CPU_FLAG}={given[CPU_FLAG]}")
+    features = given.get(FEATURES_FLAG, "")
+    return resolve_target(given.get(CPU_FLAG, name), "" if features == "host" else features)
 
 
 def _fingerprint(module: ir.Operation) -> bytes:

@@ -1,6 +1,7 @@
 """The front ends for an `nn.Module` and for an `ExportedProgram`."""
 
 import inspect
+import itertools
 import logging
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -13,9 +14,10 @@ from torch.export import Dim, ExportedProgram
 from turbine_te.dynamo import small_sizes
 from turbine_te.dynamo.equivalence import covers, shapes_hold
 from turbine_te.dynamo.examples import Examples, Place
-from turbine_te.dynamo.from_exported import read_exported
+from turbine_te.dynamo.from_exported import ambient_autocast, read_exported
 from turbine_te.dynamo.model_state import enter_tensors, lent
 from turbine_te.dynamo.program import EntryPoint, Function
+from turbine_te.dynamo.proofs import drop_proven_assertions
 from turbine_te.dynamo.sizes import Axis
 from turbine_te.dynamo.tensors import TensorTable
 from turbine_te.errors import ExportError, TurbineError, UsageError
@@ -82,29 +84,46 @@ class ModuleCapture:
         return self._trace({})
 
     def _trace(self, fixed: Mapping[Place, int], name: str | None = None) -> tuple[Function, list[Argument]]:
-        args, kwargs, dynamic_shapes = self._examples.variation(self._sizes, fixed)
         try:
-            with lent(self._module), torch.no_grad():
-                program = torch.export.export(
-                    self._module, args, kwargs, dynamic_shapes=dynamic_shapes, strict=self._strict
-                )
-        except Exception as error:
-            raise ExportError(
-                f"torch.export cannot capture {type(self._module).__name__}: {type(error).__name__}: {error}",
-                remedy=None if args or kwargs else "if the model needs inputs, give examples of them",
-            ) from error
-        function, arguments = read_exported(program, name or self._name, self._tensors, self._forward)
+            program = self._export(fixed, defer=False)
+        except ExportError as error:
+            # torch refuses a Dim over conditions that always hold but that it cannot prove, as after some reshapes.
+            if "Constraints violated" not in str(error):
+                raise
+            program = self._export(fixed, defer=True)
+            if not drop_proven_assertions(program):
+                raise
+        name = name or self._name
+        function, arguments = read_exported(program, name, self._tensors, self._forward, ambient_autocast())
         self._name_dimensions(function)
         return function, arguments
+
+    def _export(self, fixed: Mapping[Place, int], *, defer: bool) -> ExportedProgram:
+        args, kwargs, shapes = self._examples.variation(self._sizes, fixed)
+        options = {"strict": self._strict, "prefer_deferred_runtime_asserts_over_guards": defer}
+        try:
+            with lent(self._module), torch.no_grad():
+                return torch.export.export(self._module, args, kwargs, dynamic_shapes=shapes, **options)  # type: ignore[arg-type]
+        except TurbineError:
+            raise
+        except Exception as error:
+            remedy = None if args or kwargs else "if the model needs inputs, give examples of them"
+            if "Cache" in str(error):
+                remedy = "a transformers model must not return its cache: pass use_cache=False"
+            model = type(self._module).__name__
+            raise ExportError(
+                f"torch.export cannot capture {model}: {type(error).__name__}: {error}", remedy=remedy
+            ) from error
 
     def _name_dimensions(self, function: Function) -> None:
         for symbol, dimension in function.sizes.dimensions.items():
             dim = self._examples.dims.get(_place(function, dimension.source))  # type: ignore[arg-type]
-            if isinstance(dim, Dim):
-                if getattr(dim, "fn", sympy.sympify)(symbol) == dimension.source.size:
-                    dimension.name = getattr(dim, "root", dim).__name__
-            elif dim is not None and dimension.lower == 2 and dimension.source.size == symbol:
-                dimension.lower = dim.min or 1  # that 2 is torch's assumption, not the user's bound
+            if isinstance(dim, Dim) and getattr(dim, "fn", sympy.sympify)(symbol) == dimension.source.size:
+                dimension.given_name = getattr(dim, "root", dim).__name__
+            # torch raises a lower bound to where it assumes all sizes to be; the user's own bound is what holds.
+            if dim is not None and dimension.lower == small_sizes.ordinary_from(function.sizes, symbol):
+                least = dim.min if isinstance(dim, Dim) else dim.min or 1
+                dimension.lower = next(value for value in itertools.count() if dimension.size_at(value) >= least)
 
     def _admits_example(self, function: Function) -> bool:
         shapes, sizes = self._examples.shapes, function.sizes

@@ -1,7 +1,7 @@
 """The rules that reduce what torch.export captures to the few ops that back ends handle."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -19,6 +19,9 @@ KEPT_WHOLE = (
     aten.layer_norm.default,
     aten.rms_norm.default,
     aten.silu.default,
+    aten.max_pool1d.default,
+    aten.max_pool2d.default,
+    aten.max_pool3d.default,
 )
 _NEVER_DECOMPOSED = (aten.item.default, aten._assert_async.msg)
 
@@ -34,7 +37,7 @@ class Decompositions(Mapping[Any, Callable[..., Any]]):
         if isinstance(op, OpOverload) and op not in self._keep:
             if op in self._rules:
                 return self._rules[op]
-            if op._can_decompose():
+            if op._can_decompose() and not op._schema.is_mutable:
                 return op.decompose
         raise KeyError(op)
 
@@ -50,10 +53,11 @@ def _torch_rules() -> dict[Any, Callable[..., Any]]:
     beyond_core = [
         aten._native_batch_norm_legit_functional,
         aten._native_batch_norm_legit_no_training,
-        aten._native_batch_norm_legit.no_stats,
+        aten._native_batch_norm_legit,
         aten.native_group_norm,
     ]
-    return {**_core_aten_decompositions_post_autograd(), **get_decompositions(beyond_core)}
+    core = {op: rule for op, rule in _core_aten_decompositions_post_autograd().items() if not op._schema.is_mutable}  # type: ignore[attr-defined]
+    return {**core, **get_decompositions(beyond_core)}
 
 
 def _matmul(left: Tensor, right: Tensor) -> Any:
@@ -93,7 +97,7 @@ def _split(x: Tensor, sizes: Sequence[int], dim: int = 0) -> list[Tensor]:
 def _storage_positions(x: Tensor, size: Sequence[int], stride: Sequence[int], offset: int | None) -> Tensor:
     if not x.is_contiguous():
         raise NotImplementedError("a strided view of a tensor that is not contiguous")
-    positions = torch.full((), 0 if offset is None else offset - x.storage_offset())
+    positions = torch.full((), 0 if offset is None else offset - int(x.storage_offset()))
     for length, step in zip(size, stride, strict=True):
         positions = positions.unsqueeze(-1) + torch.arange(length) * step
     return positions.reshape(-1)
@@ -125,6 +129,11 @@ def _index_put(x: Tensor, indices: Sequence[Tensor | None], values: Tensor, accu
     return torch.where(mask, x + value if accumulate else value, x)
 
 
+def _without_wrapping(op: OpOverload, x: Tensor, dim: int, index: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """These ops refuse a negative index, which the indexing that they are made of would count from the end."""
+    return _torch_rules()[op](x, dim, torch.where(index < 0, x.shape[dim] if x.ndim else 1, index), *args, **kwargs)
+
+
 def _literal(value: Tensor) -> Any:
     return NotImplemented if isinstance(value, torch._subclasses.FakeTensor) else _spell_out(value)
 
@@ -152,5 +161,7 @@ _RULES: dict[Any, Callable[..., Any]] = {
     aten.as_strided_scatter.default: _as_strided_scatter,
     aten.select_scatter.default: _select_scatter,
     aten.index_put.default: _index_put,
+    **{op: partial(_without_wrapping, op) for op in (aten.index_add.default, aten.index_copy.default)},
+    aten.empty_permuted.default: lambda size, _layout, **options: torch.empty(size, **options),
     aten.lift_fresh.default: _literal,
 }

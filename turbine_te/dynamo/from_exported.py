@@ -1,10 +1,11 @@
 """Reads an `ExportedProgram`, which it leaves as it was, into a pure `Function`."""
 
+import copy
 import inspect
 import operator
 import warnings
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch._guards import detect_fake_mode
@@ -17,6 +18,7 @@ from torch.fx.node import map_arg
 
 from turbine_te.dynamo import signature
 from turbine_te.dynamo.nodes import arguments, source_line
+from turbine_te.dynamo.passes.apply_autocast import AUTOCAST, apply_autocast
 from turbine_te.dynamo.passes.inline_sizes import inline_sizes
 from turbine_te.dynamo.program import Function, Outputs, SizedGraph
 from turbine_te.dynamo.saved_guards import parse_guard
@@ -30,14 +32,20 @@ _AUTOCAST_REGION = torch.ops.higher_order.wrap_with_autocast
 
 
 def read_exported(
-    program: ExportedProgram, name: str, tensors: TensorTable, forward: inspect.Signature | None = None
+    program: ExportedProgram,
+    name: str,
+    tensors: TensorTable,
+    forward: inspect.Signature | None = None,
+    autocast: torch.dtype | None = None,
 ) -> tuple[Function, list[Argument]]:
+    """`autocast` is the one that the program was traced under, which it does not record."""
     nodes = list(_all_nodes(program.graph_module))
     _refuse_random_ops(nodes)
     guards = program._guards_code
-    positional_names = program.module_call_graph[0].signature.forward_arg_names  # type: ignore[union-attr]
-    if torch.is_autocast_enabled("cpu") or any(map(_needs_functionalizing, nodes)):
-        program = _functionalize(program)
+    positional_names = program.module_call_graph[0].signature.forward_arg_names
+    values_by_name = {**program.constants, **program.state_dict}
+    if any(map(_needs_functionalizing, nodes)):
+        program, autocast = _functionalize(program, autocast), None
 
     specs, placeholders = program.graph_signature.input_specs, program.graph.find_nodes(op="placeholder")
     user = [(spec, node) for spec, node in zip(specs, placeholders, strict=True) if spec.kind == InputKind.USER_INPUT]
@@ -63,11 +71,15 @@ def read_exported(
         if isinstance(spec.arg, ConstantArgument):
             copies[node] = spec.arg.value
         elif spec.kind != InputKind.USER_INPUT:
-            copies[node] = function.read(_enter(program, spec, tensors), node.meta["val"])
-    values = _copy_body(program.graph_module, function.graph, copies)
+            copies[node] = function.read(_enter(spec, values_by_name.get(spec.target), tensors), node.meta["val"])
+    values = _copy_body(program.graph_module, function.graph, copies, autocast)
     function.graph.output(None)
     function.outputs = _sort_outputs(program, values, [copies[node] for node in placeholders])
+    _refuse_twins(
+        function, [(spec.target, copies[node]) for spec, node in zip(specs, placeholders, strict=True) if node.users]
+    )
     inline_sizes(function)
+    apply_autocast(function)
     return function, call
 
 
@@ -93,8 +105,6 @@ def _refuse_random_ops(nodes: Sequence[Node]) -> None:
 
 
 def _needs_functionalizing(node: Node) -> bool:
-    if node.target is _AUTOCAST_REGION:
-        return bool(node.args[2])
     if not isinstance(node.target, OpOverload) or node.target is torch.ops.aten.detach_.default:
         return False
     # These write to running statistics, though their schemas do not say so.
@@ -105,21 +115,47 @@ def _needs_functionalizing(node: Node) -> bool:
     return node.target._schema.is_mutable or bool(updates_statistics and "functional" not in str(node.target))
 
 
-def _functionalize(program: ExportedProgram) -> ExportedProgram:
+def _functionalize(program: ExportedProgram, autocast: torch.dtype | None) -> ExportedProgram:
+    # torch fails on stored tensors that share memory. It needs no values, and our table knows what is shared.
+    program = copy.copy(program)
+    program._state_dict, program._constants = (
+        {name: _unshared(value) for name, value in table.items()} for table in (program.state_dict, program.constants)
+    )
     try:
-        with warnings.catch_warnings():
+        with (
+            warnings.catch_warnings(),
+            torch.autocast("cpu", autocast, enabled=autocast is not None, cache_enabled=False),
+        ):
             warnings.simplefilter("ignore", FutureWarning)  # torch's own use of a deprecated pytree class
-            return program.run_decompositions({})
+            return cast(ExportedProgram, program.run_decompositions({}))
     except Exception as error:
         raise ExportError(f"torch cannot separate the model's writes from its results: {error}") from error
+
+
+def _unshared(value: Any) -> Any:
+    if not isinstance(value, torch.Tensor):
+        return value
+    fresh = torch.empty_like(value) if value.numel() > 1 else value.detach().clone()  # one value may be read
+    return torch.nn.Parameter(fresh, value.requires_grad) if isinstance(value, torch.nn.Parameter) else fresh
+
+
+def _refuse_twins(function: Function, used: Sequence[tuple[str | None, Any]]) -> None:
+    """Two tensor objects over the same memory are traced as independent, which is wrong once one is written."""
+    for written, _ in function.outputs.updates:
+        names = [f"'{name}'" for name, node in used if node is written]
+        if len(names) > 1:
+            raise ExportError(f"the model writes to {names[0]}, which shares memory with {names[1]}")
+
+
+def ambient_autocast() -> torch.dtype | None:
+    return torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else None
 
 
 def _sizes_of(example: Any) -> Any:
     return [expression(size) for size in example.shape] if isinstance(example, torch.Tensor) else expression(example)
 
 
-def _enter(program: ExportedProgram, spec: Any, tensors: TensorTable) -> str:
-    value = program.state_dict[spec.target] if spec.target in program.state_dict else program.constants.get(spec.target)
+def _enter(spec: Any, value: Any, tensors: TensorTable) -> str:
     if not isinstance(value, torch.Tensor):
         raise ExportError(
             f"the model holds '{spec.target or spec.arg.name}', which is not a tensor and cannot be compiled"
@@ -129,22 +165,24 @@ def _enter(program: ExportedProgram, spec: Any, tensors: TensorTable) -> str:
     return tensors.add(spec.target, value, persistent=spec.persistent is not False)
 
 
-def _copy_body(module: GraphModule, graph: Graph, copies: dict[Node, Any]) -> Any:
-    """Copies the ops and returns the outputs. Regions that only switch gradients or autocast off are opened up."""
+def _copy_body(module: GraphModule, graph: Graph, copies: dict[Node, Any], autocast: torch.dtype | None) -> Any:
+    """Copies the ops and returns the outputs. Regions that switch gradients or autocast are opened up."""
     for node in module.graph.nodes:
         if node.target in (_GRAD_REGION, _AUTOCAST_REGION):
             body, *operands = node.args[1 if node.target is _GRAD_REGION else 4 :]
-            region = module.get_submodule(body.target)
+            region = cast(GraphModule, module.get_submodule(body.target))
             given = map_arg(operands, copies.__getitem__)
-            copies[node] = _copy_body(
-                region, graph, dict(zip(region.graph.find_nodes(op="placeholder"), given, strict=True))
-            )
+            inner = dict(zip(region.graph.find_nodes(op="placeholder"), given, strict=True))
+            switches = node.target is _AUTOCAST_REGION and node.args[0] == "cpu"
+            dtype = (node.args[1] or torch.bfloat16) if switches and node.args[2] else None
+            copies[node] = _copy_body(region, graph, inner, dtype if switches else autocast)
         elif node.target is operator.getitem and isinstance(copies[node.args[0]], tuple | list):
             copies[node] = copies[node.args[0]][node.args[1]]
         elif node.target is torch.ops.aten.detach_.default:
             copies[node] = copies[node.args[0]]
         elif node.op not in ("placeholder", "output"):
             copies[node] = graph.node_copy(node, copies.__getitem__)
+            copies[node].meta[AUTOCAST] = autocast
     return map_arg(module.graph.output_node().args[0], copies.__getitem__)
 
 
@@ -158,7 +196,7 @@ def _sort_outputs(program: ExportedProgram, values: Sequence[Any], placeholders:
         if spec.kind == OutputKind.USER_OUTPUT:
             results.append(value)
         elif spec.kind in (OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION, OutputKind.USER_INPUT_MUTATION):
-            updates[by_target[spec.kind == OutputKind.USER_INPUT_MUTATION, spec.target]] = value  # type: ignore[index]
+            updates[by_target[spec.kind == OutputKind.USER_INPUT_MUTATION, spec.target]] = value
         else:
             raise ExportError(f"the program has an output of kind {spec.kind.name}, which cannot be compiled")
     return Outputs(results, list(updates.items()))

@@ -9,8 +9,10 @@ from typing import Any
 import torch
 from torch import nn
 from torch._subclasses import FakeTensorMode
+from torch.utils import _pytree as pytree
 
 from turbine_te.dynamo.tensors import TensorTable
+from turbine_te.errors import ExportError
 
 
 def enter_tensors(model: nn.Module, tensors: TensorTable) -> None:
@@ -35,6 +37,7 @@ def lent(model: nn.Module) -> Iterator[None]:
         for value in attributes.values()
         if type(value) in (dict, OrderedDict, defaultdict, list, set)
     ]
+    loose = [(name, tensor, tensor._version, tensor.detach().clone()) for name, tensor in _loose_tensors(model)]
     stand_ins: dict[int, Any] = {}
     fake_mode = FakeTensorMode()
     try:
@@ -54,6 +57,25 @@ def lent(model: nn.Module) -> Iterator[None]:
             else:
                 container.clear()
                 container.update(content)
+        # The tracer lets a write to such a tensor happen for real.
+        written = [(name, tensor, content) for name, tensor, version, content in loose if tensor._version != version]
+        for _, tensor, content in written:
+            tensor.detach().copy_(content)
+        if written:
+            raise ExportError(
+                f"the model writes to '{written[0][0]}', which is neither a parameter nor a buffer",
+                remedy="make it state with register_buffer",
+            )
+
+
+def _loose_tensors(model: nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
+    """The tensors that modules hold as plain attributes."""
+    registered = {id(tensor) for tensor in (*model.parameters(), *model.buffers())}
+    for prefix, module in model.named_modules():
+        for name, value in vars(module).items():
+            for leaf in pytree.tree_leaves(value) if isinstance(value, torch.Tensor | list | tuple | dict) else ():
+                if isinstance(leaf, torch.Tensor) and id(leaf) not in registered and not leaf.is_inference():
+                    yield f"{prefix}.{name}".lstrip("."), leaf
 
 
 def _cpu_stand_in(value: torch.Tensor, fake_mode: FakeTensorMode) -> torch.Tensor:

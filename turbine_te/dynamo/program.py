@@ -62,7 +62,7 @@ class Function:
 
     @outputs.setter
     def outputs(self, outputs: Outputs) -> None:
-        self.graph.output_node().args = tuple(outputs)  # type: ignore[assignment]
+        self.graph.output_node().args = tuple(outputs)
 
     def read(self, key: str, example: Any) -> Node:
         """The placeholder of a stored tensor, added if need be."""

@@ -4,6 +4,7 @@ Going node by node costs a fraction of tracing the whole graph again.
 """
 
 import operator
+import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -13,8 +14,8 @@ from torch._dispatch.python import enable_python_dispatcher
 from torch._ops import OpOverload
 from torch._subclasses import FakeTensor
 from torch.fx import Node
-from torch.fx.node import map_aggregate, map_arg
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.fx.node import map_aggregate
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes, _pop_mode_temporarily
 
 from turbine_te.dynamo.nodes import VALUE_READS, source_line
 from turbine_te.dynamo.program import Function
@@ -24,20 +25,25 @@ aten = torch.ops.aten
 # A rule takes an op's arguments, and may return NotImplemented to keep the op.
 Rules = Mapping[Any, Callable[..., Any]]
 _RESHAPES = (aten.view.default, aten._unsafe_view.default, aten.reshape.default)
+_QUERIES = ("size", "stride", "numel", "dim", "storage_offset", "is_contiguous", "is_strides_like_format")
 
 
 class Recorder(TorchDispatchMode):
     """Adds each torch op that runs under it to the graph, after expanding it by the rules."""
 
     def __init__(self, function: Function, node: Node, rules: Rules) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self._graph, self._node, self._rules = function.graph, node, rules
         self._nodes: dict[int, tuple[torch.Tensor, Node]] = {}
         self.replaced: list[Node] = []
 
     def values(self, argument: Any) -> Any:
         """Tensors that stand for an argument's nodes."""
-        return map_arg(argument, lambda node: self._bind(_fresh(node.meta["val"]), node))
+        if isinstance(argument, Node):
+            return self._bind(_fresh(argument.meta["val"]), argument)
+        if isinstance(argument, dict):
+            return {name: self.values(item) for name, item in argument.items()}
+        return [self.values(item) for item in argument] if isinstance(argument, tuple | list) else argument
 
     def node_of(self, tensor: torch.Tensor) -> Node:
         if id(tensor) not in self._nodes:
@@ -68,9 +74,9 @@ class Recorder(TorchDispatchMode):
 
     def __torch_dispatch__(self, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if op.namespace == "prim" or op.__name__.startswith("sym_"):
+        if op.namespace == "prim" or op._opname.removeprefix("sym_") in _QUERIES:
             return op(*args, **kwargs)
-        if op._schema.is_mutable:
+        if op._schema.is_mutable and op not in self._rules:
             return self._in_place(op, args, kwargs)
         if op in _RESHAPES:
             # Values have no strides in a pure graph, so every view of another shape is the one op.
@@ -80,15 +86,20 @@ class Recorder(TorchDispatchMode):
             return op(*args)
         with self:
             result = self._rules[op](*args, **kwargs) if op in self._rules else NotImplemented
-        if result is not NotImplemented:
-            return result
+        return self.record(op, args, kwargs) if result is NotImplemented else result
+
+    def record(self, op: OpOverload, args: Any, kwargs: Any) -> Any:
         result = op(*args, **kwargs)
         return self.call(op, args, kwargs, _fresh(result) if any(result is arg for arg in args) else result)
 
     def _in_place(self, op: OpOverload, args: Any, kwargs: Any) -> Any:
-        target, pure = args[0], getattr(getattr(aten, op._opname.removesuffix("_")), op._overloadname)
-        if pure is op:
+        target, name = (
+            args[0],
+            re.sub(r"^__i(\w+)__$", r"__\1__", op._opname) if "__" in op._opname else op._opname.removesuffix("_"),
+        )
+        if name == op._opname:
             raise NotImplementedError(f"its definition uses {op}")
+        pure = getattr(aten, name)
         with self:
             result = pure(*args, **kwargs).to(target.dtype)
         node = self.node_of(result)
@@ -106,14 +117,16 @@ class Recorder(TorchDispatchMode):
 
 
 @contextmanager
-def recording(function: Function, node: Node, rules: Rules | None = None) -> Iterator[Recorder]:
+def recording(
+    function: Function, node: Node, rules: Rules | None = None, autocast: torch.dtype | None = None
+) -> Iterator[Recorder]:
     """Records torch code into the graph, just before `node`."""
     recorder = Recorder(function, node, rules or {})
     with ExitStack() as stack:
         stack.enter_context(function.graph.inserting_before(node))
         stack.enter_context(function.fake_mode)
         stack.enter_context(enable_python_dispatcher())
-        stack.enter_context(torch.autocast("cpu", enabled=False))
+        stack.enter_context(torch.autocast("cpu", autocast, enabled=autocast is not None, cache_enabled=False))
         # Below autograd, composite ops such as linear reach the recorder whole.
         stack.enter_context(torch._C._AutoDispatchBelowAutograd())
         if function.fake_mode.shape_env:
@@ -137,6 +150,12 @@ def rewrite(function: Function, node: Node, code: Callable[..., Any], rules: Rul
         result = code(*recorder.values(node.args), **recorder.values(node.kwargs))
         if result is not NotImplemented:
             recorder.replace(node, result)
+
+
+def as_is(op: OpOverload, *args: Any) -> Any:
+    """Lets a rule use the very op that it corrects."""
+    with _pop_mode_temporarily() as recorder:
+        return recorder.record(op, args, {})
 
 
 def apply_rules(function: Function, rules: Rules) -> None:

@@ -56,7 +56,7 @@ def describe_arguments(
         count = len(positional.children)
         return [Argument(name, place < count, tree) for place, (name, tree) in enumerate(trees.items())], paths
 
-    arguments = []
+    arguments: list[Argument] = []
     parameters: Mapping[str, inspect.Parameter] = forward.parameters
     for name, parameter in parameters.items():
         if parameter.kind is parameter.VAR_POSITIONAL:

@@ -39,8 +39,12 @@ class Axis:
 
     input: int
     axis: int | None
-    label: str
+    input_name: str
     size: sympy.Expr  # in torch's symbols
+
+    @property
+    def label(self) -> str:
+        return f"argument '{self.input_name}'" if self.axis is None else f"dimension {self.axis} of '{self.input_name}'"
 
     @property
     def symbol(self) -> sympy.Symbol:
@@ -52,11 +56,17 @@ class Axis:
 class Dimension:
     """One of torch's independent symbols."""
 
-    name: str
     source: Axis
     value: sympy.Expr  # in the symbol of its source
     lower: int
     upper: int | None
+    given_name: str | None = None
+
+    @property
+    def name(self) -> str:
+        source = self.source
+        size = source.input_name + ("" if source.axis is None else f".shape[{source.axis}]")
+        return self.given_name or (size if source.size.is_Symbol else str(next(iter(source.size.free_symbols))))
 
     def size_at(self, value: int) -> int:
         return int(self.source.size.subs(dict.fromkeys(self.source.size.free_symbols, value)))
@@ -84,9 +94,8 @@ class InputSizes:
         for index, (example, name) in enumerate(zip(examples, names, strict=True)):
             sizes: Any = enumerate(example.shape) if isinstance(example, torch.Tensor) else [(None, example)]
             for axis, size in sizes:
-                label = f"argument '{name}'" if axis is None else f"dimension {axis} of '{name}'"
                 if axis is None or static(size) is None:
-                    axes.append(Axis(index, axis, label, expression(size)))
+                    axes.append(Axis(index, axis, name, expression(size)))
         dimensions = {}
         for source in sorted(axes, key=lambda axis: not axis.size.is_Symbol):
             symbols = source.size.free_symbols
@@ -97,7 +106,7 @@ class InputSizes:
                     lower = int(bounds.lower) if bounds.lower.is_Integer else 0
                     upper = int(bounds.upper) if bounds.upper.is_Integer else None
                     value = FloorDiv(source.symbol - offset, factor)
-                    dimensions[symbol] = Dimension(str(symbol), source, value, lower, upper)
+                    dimensions[symbol] = Dimension(source, value, lower, upper)
         for source in axes:
             if not source.size.free_symbols <= dimensions.keys():
                 raise ExportError(
@@ -134,8 +143,7 @@ class InputSizes:
         return [each for each in found if each.condition is not sympy.true]
 
     def label(self, dimension: Dimension) -> str:
-        named = dimension.name not in map(str, self.dimensions)
-        return dimension.source.label + (f" ({self.spell(dimension.source.size)})" if named else "")
+        return dimension.source.label + (f" ({self.spell(dimension.source.size)})" if dimension.given_name else "")
 
     def _guards(self) -> list[Requirement]:
         """What tracing assumed from the example's sizes, such as the side that a branch took."""
@@ -154,5 +162,9 @@ class InputSizes:
 
     def _explain(self, formula: sympy.Basic, besides: Axis | None = None) -> str:
         used = [self.dimensions[symbol] for symbol in sorted(formula.free_symbols, key=str)]
-        origins = [f"{self.spell(each.source.size)} is {each.source.label}" for each in used if each.source != besides]
+        origins = [
+            f"{self.spell(each.source.size)} is {each.source.label}"
+            for each in used
+            if each.source != besides and each.given_name
+        ]
         return self.spell(formula) + (f" ({', '.join(origins)})" if origins else "")

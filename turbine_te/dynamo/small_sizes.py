@@ -20,7 +20,7 @@ def patterns(sizes: InputSizes) -> list[Pattern]:
     ones: dict[sympy.Symbol, list[int]] = {}
     zeros: list[Pattern] = []
     for symbol, dimension in sizes.dimensions.items():
-        for value in range(dimension.lower, _ordinary_from(sizes, symbol)):
+        for value in range(dimension.lower, ordinary_from(sizes, symbol)):
             if is_empty(sizes, {symbol: value}):
                 zeros.append({symbol: value})
             else:
@@ -65,12 +65,12 @@ def _matches(sizes: InputSizes, fixed: Mapping[sympy.Symbol, int]) -> sympy.Basi
     conditions = []
     for symbol, dimension in sizes.dimensions.items():
         size = dimension.source.symbol
-        ordinary = size >= dimension.size_at(_ordinary_from(sizes, symbol))
+        ordinary = size >= dimension.size_at(ordinary_from(sizes, symbol))
         conditions.append(sympy.Eq(size, fixed[size]) if size in fixed else ordinary)
     return sympy.And(*conditions)
 
 
-def _ordinary_from(sizes: InputSizes, symbol: sympy.Symbol) -> int:
+def ordinary_from(sizes: InputSizes, symbol: sympy.Symbol) -> int:
     """The least value of a symbol at which it, and each axis that follows from it, is at least 2."""
     dimension = sizes.dimensions[symbol]
     if dimension.source.axis is None:

@@ -119,7 +119,7 @@ def _no_value(key: str, tensor: StoredTensor) -> ExportError:
     if tensor.persistent:
         return ExportError(f"'{key}' is on the meta device, so it has no value", remedy="pass external_params=True")
     return ExportError(
-        f"'{key.partition('#')[0]}' is on the meta device, and no parameter file can supply it: it is not in state_dict",
+        f"'{key.partition('#')[0]}' is on the meta device, and is not in state_dict for a file to supply",
         remedy="give it its real value on the CPU before the export, or make it a persistent buffer",
     )
 

@@ -15,8 +15,9 @@ def _advance(
     scale: Tensor,
     margin: int = 0,
     most_recent: bool = False,
-    dtype: torch.dtype = E4M3,
+    dtype: torch.dtype | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
+    dtype = dtype or E4M3  # torch's functionalization would pass any other default on as a number
     check_format(dtype)
     if amax_history.ndim != 1 or not amax_history.numel() or scale.numel() != 1:
         raise UsageError(
@@ -41,12 +42,13 @@ def update_delayed_scale(
     scale: Tensor,
     margin: int = 0,
     most_recent: bool = False,
-    dtype: torch.dtype = E4M3,
+    dtype: torch.dtype | None = None,
 ) -> Tensor:
     """Returns the scale to quantize `x` with, then records `x` and updates `scale` for the next step.
 
     The history shifts by one, newest last. The new scale is `amax / format maximum * 2**margin`, where amax is the
     largest finite magnitude in the history and `x`, or in `x` alone if `most_recent`. An amax of zero keeps the scale.
+    The format is E4M3 unless `dtype` names another.
     """
     current, new_history, new_scale = _advance(x, amax_history, scale, margin, most_recent, dtype)
     amax_history.copy_(new_history)

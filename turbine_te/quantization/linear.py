@@ -1,7 +1,7 @@
 """A linear layer that holds FP8 weights."""
 
 from collections.abc import Callable
-from typing import Self, cast
+from typing import Any, Self, cast
 
 import torch
 from torch import Tensor, nn
@@ -45,6 +45,14 @@ class QuantizedLinear(nn.Module):
     def extra_repr(self) -> str:
         return f"in_features={self.in_features}, out_features={self.out_features}, bias={self.bias is not None}"
 
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
+        """torch would cast other values to FP8 without a scale."""
+        weight, errors = state.get(f"{prefix}weight"), args[-1]
+        if weight is not None and weight.dtype != self.codes.dtype:
+            errors.append(f"'{prefix}weight' is {weight.dtype}, not FP8 codes: load it first, and then call quantize")
+        else:
+            super()._load_from_state_dict(state, prefix, *args)
+
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Codes and scales follow the model to another device, but never to another type."""
         cast_example = fn(torch.empty(0, dtype=self._dtype, device=self.codes.device))
@@ -55,4 +63,4 @@ class QuantizedLinear(nn.Module):
             is_buffer = any(tensor is buffer for buffer in self._buffers.values())
             return tensor.to(changed.device) if is_buffer and changed.dtype != tensor.dtype else changed
 
-        return cast(Self, super()._apply(keep_type, recurse))  # type: ignore[no-untyped-call]
+        return cast(Self, super()._apply(keep_type, recurse))

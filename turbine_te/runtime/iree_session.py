@@ -173,9 +173,10 @@ def _open_parameters(manifest: Manifest, module: Path, params: Path | None) -> P
                 f"params= was given, but '{module}' reads no parameter file", remedy="export with external_params=True"
             )
         return None
-    if params is None and not (params := module.with_suffix(".irpa")).exists():
+    beside = module.with_suffix(".irpa")
+    if params is None and not beside.exists():
         raise ArtifactError(
-            f"'{module}' needs parameters such as '{needed[0].names[0]}', and '{params}' does not exist",
+            f"'{module}' needs parameters such as '{needed[0].names[0]}', and '{beside}' does not exist",
             remedy="put that file beside the module, or pass params= an .irpa or .safetensors file",
         )
-    return ParameterFile(params, needed)
+    return ParameterFile(params or beside, needed)

@@ -34,18 +34,15 @@ def compile_module(module: ir.Operation, output: Path, flags: Sequence[str], ori
         source = Path(folder, "module.mlirbc")
         with source.open("wb") as file:
             module.write_bytecode(file)
-        run_compiler(str(source), str(output), list(merged.values()), origins=origins)
-
-
-def run_compiler(
-    source: str, output: str, flags: Sequence[str], *, stdin: str = "", origins: Origins | None = None
-) -> str:
-    command = [find_tool("iree-compile"), source, f"-o={output}", "--mlir-print-op-on-diagnostic=false", *flags]
-    done = subprocess.run(command, input=stdin, capture_output=True, text=True, errors="replace", check=False)
+        done = run_compiler([str(source), f"-o={output}", "--mlir-print-op-on-diagnostic=false", *merged.values()])
     if done.returncode:
         ending = f"was stopped by signal {-done.returncode}" if done.returncode < 0 else "failed"
-        raise diagnosed(f"IREE's compiler {ending}", done.stderr, origins or {})
-    return done.stdout
+        raise diagnosed(f"IREE's compiler {ending}", done.stderr, origins)
+
+
+def run_compiler(arguments: Sequence[str], stdin: str = "") -> subprocess.CompletedProcess[str]:
+    command = [find_tool("iree-compile"), *arguments]
+    return subprocess.run(command, input=stdin, capture_output=True, text=True, errors="replace", check=False)
 
 
 def diagnosed(summary: str, diagnostics: str, origins: Origins) -> CompileError:

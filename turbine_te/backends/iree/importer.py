@@ -15,8 +15,8 @@ from torch.fx import Node
 from torch.fx.node import map_aggregate
 
 from turbine_te.backends.iree import syntax
-from turbine_te.backends.iree.scalars import Scalars, constant, create
 from turbine_te.backends.iree.kernel_calls import call_kernel
+from turbine_te.backends.iree.scalars import Scalars, constant, create
 from turbine_te.dynamo.nodes import VALUE_READS, source_line, value_of
 from turbine_te.dynamo.program import Function
 from turbine_te.dynamo.sizes import SYMBOLIC, expression, static
@@ -115,12 +115,17 @@ class FunctionImporter(GraphNodeImporter):  # type: ignore[misc]
                 node, build(self._type(result), self._builtin(args[0]), self._dims(source), self._dims(result)), result
             )
         else:
-            node.args, node.kwargs = map_aggregate((node.args, node.kwargs), partial(self._as_node, node))  # type: ignore[arg-type, assignment]
+            node.args, node.kwargs = map_aggregate((node.args, node.kwargs), partial(self._as_node, node))
             self._import_torch_op_overload(location, node)
         self._learn_sizes(node)
 
     def _is_opaque_reshape(self, node: Node) -> bool:
-        """The torch dialect must guess which dynamic axes merge or split, and can guess wrongly; we know the sizes."""
+        """The torch dialect must guess which dynamic axes merge or split, and can guess wrongly; we know the sizes.
+
+        Around a scatter, IREE's attempts to move a reshape fail to compile.
+        """
+        if any(each.target is aten.index_put.default for each in (*node.users, *node.all_input_nodes)):
+            return True
         shapes = [each.shape for each in (value_of(node.args[0]), node.meta["val"])]
         return any(static(size) in (None, 0) for shape in shapes for size in shape)
 

@@ -1,5 +1,6 @@
 """Lowers a `Program` for a target and assembles its MLIR module."""
 
+import re
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -84,11 +85,16 @@ def _globals(program: Program, examples: dict[str, torch.Tensor]) -> Iterator[st
     for key, example in examples.items():
         symbol, source = global_symbol(key), ""
         if key in program.tensors and program.tensors.is_external(key):
-            source = f" = #flow.parameter.named<{quote(PARAMETER_SCOPE)}::{quote(program.tensors[key].names[0])}>"
+            source = f" = #flow.parameter.named<{quote(PARAMETER_SCOPE)}::{_parameter_key(program.tensors[key])}>"
         if key in program.tensors and program.tensors[key].mutable:
             yield f"util.global private mutable {symbol} : {builtin_type(example)}"
             symbol = global_symbol(key, _INITIAL)
         yield f"util.global private {symbol}{source} : {builtin_type(example)}"
+
+
+def _parameter_key(tensor: StoredTensor) -> str:
+    """IREE writes a key back out without escaping it, so it is escaped once more for the compiler to read."""
+    return quote(re.sub(r'["\\\x00-\x1f]', lambda found: quote(found[0])[1:-1], tensor.names[0]))
 
 
 def _reset(program: Program, examples: dict[str, torch.Tensor], manifest: Manifest) -> str:

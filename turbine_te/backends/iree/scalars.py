@@ -30,7 +30,7 @@ _COMPARISONS = {
     "StrictGreaterThan": ("sgt", "OGT"),
     "GreaterThan": ("sge", "OGE"),
 }
-_ROUNDINGS = {"TruncToInt": "", "FloorToInt": "floor", "CeilToInt": "ceil", "floor": "floor", "ceiling": "ceil"}
+_ROUNDINGS = {"TruncToInt": "trunc", "FloorToInt": "floor", "CeilToInt": "ceil", "floor": "floor", "ceiling": "ceil"}
 
 
 def create(name: str, result: ir.Type | str, *operands: ir.Value) -> ir.Value:
@@ -66,8 +66,11 @@ class Scalars:
         kind, args = type(formula).__name__, formula.args
         if formula in (sympy.true, sympy.false):
             return constant(int(bool(formula)), "i1")
+        if formula.is_Integer:
+            # Larger numbers come only from bounds that no size can reach.
+            return constant(max(-(2**63), min(int(formula), 2**63 - 1)), "i64")
         if formula.is_Number:
-            return constant(int(formula), "i64") if formula.is_Integer else constant(float(formula), "f64")
+            return constant(float(formula), "f64")
         if kind in _CHAINS:
             values = self._promoted(args)
             name = _CHAINS[kind][_is_float(values[0])]
@@ -79,10 +82,7 @@ class Scalars:
                 return arith.cmpf(arith.CmpFPredicate[floating], left, right)
             return arith.cmpi(arith.CmpIPredicate[integer], left, right)
         if kind in _ROUNDINGS:
-            value = self.as_float(args[0])
-            return create(
-                "arith.fptosi", "i64", create(f"math.{_ROUNDINGS[kind]}", "f64", value) if _ROUNDINGS[kind] else value
-            )
+            return _to_integer(self.as_float(args[0]), _ROUNDINGS[kind])
         return self._compute_special(formula, kind, args)
 
     def _compute_special(self, formula: Any, kind: str, args: Any) -> ir.Value:
@@ -117,6 +117,16 @@ class Scalars:
     def _promoted(self, formulas: Any) -> list[ir.Value]:
         values = [self(formula) for formula in formulas]
         return [self.as_float(formula) for formula in formulas] if any(map(_is_float, values)) else values
+
+
+def _to_integer(value: ir.Value, rounding: str) -> ir.Value:
+    """IREE's host code cannot convert a float64, so the integer is shifted into the low bits and read from there."""
+    down, up = (create(f"math.{name}", "f64", value) for name in ("floor", "ceil"))
+    is_negative = arith.cmpf(arith.CmpFPredicate.OLT, value, constant(0.0, "f64"))
+    whole = arith.select(is_negative, up, down) if rounding == "trunc" else down if rounding == "floor" else up
+    shift = constant(1.5 * 2**52, "f64")
+    bits = (create("arith.bitcast", "i64", each) for each in (create("arith.addf", "f64", whole, shift), shift))
+    return create("arith.subi", "i64", *bits)
 
 
 def _is_float(value: ir.Value) -> bool:

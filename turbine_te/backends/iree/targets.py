@@ -5,10 +5,11 @@ from dataclasses import dataclass
 from functools import cache
 
 from turbine_te.backends.iree.compiler import run_compiler
-from turbine_te.errors import CompileError, UsageError
+from turbine_te.errors import UsageError
 from turbine_te.kernels.cpu.isa import Isa, select_isa
 from turbine_te.runtime import machine
 
+CPU_FLAG, FEATURES_FLAG = "--iree-llvmcpu-target-cpu", "--iree-llvmcpu-target-cpu-features"
 # Each name's architecture, LLVM CPU and further features.
 _NAMED = {
     "x86-64-v3": ("x86_64", "x86-64-v3", ""),
@@ -37,42 +38,23 @@ class Target:
 def resolve_target(name: str, features: str = "") -> Target:
     """Asks the compiler which features a target has. An LLVM CPU name is looked up in each architecture."""
     host = machine.architecture()
-    others = [] if name == "host" else sorted({"x86_64", "aarch64"} - {host})
-    for architecture, cpu, extra in (
-        [_NAMED[name]] if name in _NAMED else [(each, name, "") for each in (host, *others)]
-    ):
-        flags = (f"--iree-llvmcpu-target-triple={architecture}-unknown-unknown-eabi-elf",)
-        found = _describe(flags, cpu, ",".join(filter(None, (extra, features))))
-        if found is not None:
-            cpu, enabled = found
-            listed = [("-" if _UNDETECTABLE.fullmatch(each) else "+") + each for each in enabled]
-            disabled = [each for each in features.split(",") if each.startswith("-")]
-            cpu_flags = (
-                f"--iree-llvmcpu-target-cpu={cpu}",
-                f"--iree-llvmcpu-target-cpu-features={','.join(listed + disabled)}",
-            )
-            return Target(architecture, tuple(each[1:] for each in listed if each[0] == "+"), flags + cpu_flags)
-    raise UsageError(
-        f"unknown target {name!r}", remedy=f"use host, {', '.join(_NAMED)}, or an LLVM CPU name such as znver4"
-    )
-
-
-def _describe(flags: tuple[str, ...], cpu: str, features: str) -> tuple[str, list[str]] | None:
-    options = [
-        f"--iree-llvmcpu-target-cpu={cpu}",
-        *([f"--iree-llvmcpu-target-cpu-features={features}"] if features else []),
-    ]
-    try:
-        text = run_compiler(
-            "-",
-            "-",
-            ["--iree-hal-target-backends=llvm-cpu", *flags, *options, "--compile-to=preprocessing"],
-            stdin="module {}",
+    architectures = [host] if name == "host" else dict.fromkeys((host, "x86_64", "aarch64"))
+    for architecture, cpu, extra in [_NAMED[name]] if name in _NAMED else [(each, name, "") for each in architectures]:
+        flags = _flags(architecture, cpu, ",".join(filter(None, (extra, features))))
+        done = run_compiler(
+            ["-", "--iree-hal-target-backends=llvm-cpu", "--compile-to=preprocessing", *flags], "module {}"
         )
-    except CompileError:
-        return None
-    found = re.search(r'cpu = "([^"]+)", cpu_features = "([^"]*)"', text)
-    if found is None:
-        return None
-    listed = found[2].split(",")
-    return found[1], [each[1:] for each in dict.fromkeys(listed) if each[:1] == "+" and f"-{each[1:]}" not in listed]
+        found = re.search(r'cpu = "([^"]+)", cpu_features = "([^"]*)"', done.stdout)
+        if found and "Unknown CPU" not in done.stderr:
+            switches = {each[1:]: each[0] == "+" for each in found[2].split(",") if each}
+            switches = {each: on and not _UNDETECTABLE.fullmatch(each) for each, on in switches.items()}
+            listed = ",".join(("+" if on else "-") + each for each, on in switches.items())
+            enabled = tuple(each for each, on in switches.items() if on)
+            return Target(architecture, enabled, _flags(architecture, found[1], listed))
+    remedy = f"use host, {', '.join(_NAMED)}, or an LLVM CPU name such as znver4"
+    raise UsageError(f"unknown target {name!r}", remedy=remedy)
+
+
+def _flags(architecture: str, cpu: str, features: str) -> tuple[str, ...]:
+    triple = f"--iree-llvmcpu-target-triple={architecture}-unknown-unknown-eabi-elf"
+    return (triple, f"{CPU_FLAG}={cpu}", *([f"{FEATURES_FLAG}={features}"] if features else []))

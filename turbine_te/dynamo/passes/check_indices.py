@@ -26,12 +26,12 @@ def check_indices(function: Function) -> None:
         elif getattr(node.target, "overloadpacket", None) in _ALONG_A_DIMENSION:
             position, indexed = 2, [(arguments(node)["dim"], node.args[2])]
         elif node.target in _ADVANCED:
-            position, indexed = 1, list(enumerate(node.args[1]))  # type: ignore[arg-type]
+            position, indexed = 1, list(enumerate(node.args[1]))
         else:
             continue
         source: Any = node.args[0]
         shape = source.meta["val"].shape or (1,)
-        if any(index is not None and index.meta["val"].dtype in (torch.bool, torch.uint8) for _, index in indexed):  # type: ignore[union-attr]
+        if any(index is not None and index.meta["val"].dtype in (torch.bool, torch.uint8) for _, index in indexed):
             continue  # a mask cannot be out of range
         with recording(function, node, rules) as recorder:
             safe: list[Node | None] = []
@@ -40,7 +40,7 @@ def check_indices(function: Function) -> None:
                     message = _message(function, source, index, shape[axis])
                     value = _checked(recorder.values(index), shape[axis], message, wraps=node.target in _ADVANCED)
                     index = recorder.node_of(value)
-                safe.append(index)  # type: ignore[arg-type]
+                safe.append(index)
         node.update_arg(position, safe if node.target in _ADVANCED else safe[0])
 
 

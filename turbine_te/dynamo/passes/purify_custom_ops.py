@@ -41,6 +41,6 @@ def _version_2(op: OpOverload, _all_bases: list[torch.Tensor], **arguments: Any)
         if isinstance(view, AsStridedViewInfo):
             value = base.as_strided_scatter(value, view.size, view.stride, view.storage_offset)
         elif isinstance(view, SliceViewInfo):
-            value = base.slice_scatter(value, view.dim, view.start, view.end)  # type: ignore[arg-type]
+            value = base.slice_scatter(value, view.dim, view.start, view.end)
         bases[view.base_index] = value
     return (result, *bases)

@@ -114,7 +114,7 @@ class _Workgroup:
                 for _ in b.when(query < self.queries):
                     self.result.store(self._row(query) * kernel.value_depth + first, vector, count)
 
-    def _row(self, query: Index) -> Value:
+    def _row(self, query: Index) -> Index:
         return (self.batch * self.queries + query) * self.kernel.heads + self.head
 
     def _squares(self, depth: int) -> Iterator[tuple[list[Value], Value, list[Value], Index | None]]:

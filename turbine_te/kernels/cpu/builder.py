@@ -9,7 +9,7 @@ from __future__ import annotations
 import struct
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias, Union
+from typing import Any, TypeAlias, Union, overload
 
 from turbine_te.kernels.cpu.isa import Isa
 
@@ -305,7 +305,11 @@ def minimum(left: Index, right: Index) -> Index:
     return right.at_most(left) if isinstance(right, Value) else min(left, right)
 
 
-def ceil_div(numerator: Any, denominator: Any) -> Any:
+@overload
+def ceil_div(numerator: int, denominator: int) -> int: ...
+@overload
+def ceil_div(numerator: Index, denominator: Index) -> Index: ...
+def ceil_div(numerator: Index, denominator: Index) -> Index:
     """Serves Python integers, kernel values and torch's symbolic sizes alike."""
     return (numerator + (denominator - 1)) // denominator
 

@@ -86,8 +86,9 @@ class _Workgroup:
             self.sums.store(offset, b.constant(0, b.floats))
         for _ in b.when(rows <= 1):
             self._stream(1)
-        for _ in b.when((rows > 1) & (rows <= _FEW_ROWS)):
-            self._stream(rows if isinstance(rows, int) else _FEW_ROWS)
+        for _ in b.when(rows > 1):
+            for _ in b.when(rows <= _FEW_ROWS):
+                self._stream(rows if isinstance(rows, int) else _FEW_ROWS)
         for _ in b.when(rows > _FEW_ROWS):
             self._reuse()
         self._finish()

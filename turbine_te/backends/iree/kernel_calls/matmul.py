@@ -60,7 +60,7 @@ class _Operand:
 
 def replace_product(function: Function, node: Node, isa: Isa) -> None:
     given, dtype = arguments(node), node.meta["val"].dtype
-    x = _Operand(given.get("x", given.get("input")), given.get("x_scale"), given.get("x_block"))
+    x = _Operand(given.get("x") or given["input"], given.get("x_scale"), given.get("x_block"))
     weight = _Operand(given["weight"], given.get("weight_scale"), given.get("weight_block"))
     if dtype not in FLOATS or not _applies(x, weight, value_of(given["bias"])):
         return

@@ -1,0 +1,29 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+# The oldest torch that pyproject.toml allows, so that the minimum is what gets tested.
+TORCH ?= torch==2.13.0
+ARGS ?= bert-base
+
+.PHONY: demo test lint bench
+
+demo: $(VENV)/installed
+	$(BIN)/python examples/sentence_similarity.py
+
+test: lint
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
+
+lint: $(VENV)/installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: $(VENV)/installed
+	$(BIN)/pip install --quiet --editable '.[bench]'
+	$(BIN)/python -m benchmarks $(ARGS)
+
+$(VENV)/installed: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet '$(TORCH)' --editable '.[test]'
+	touch $@

@@ -1,0 +1,91 @@
+"""Ops at which IREE's own lowering differs from eager."""
+
+import pytest
+import torch
+from torch.export import Dim
+from torch.nn import functional
+
+from tests.support import Call, assert_same, assert_same_bits, awkward_values
+
+AUTO = Dim.AUTO(min=2)
+
+
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2], ids=str)
+def test_plain_casts_to_fp8(build, dtype):
+    x = torch.from_numpy(awkward_values(dtype))
+    assert_same_bits(build(Call(lambda x: x.to(dtype)), x)(x), x.to(dtype))
+
+
+def test_trigonometry_of_large_angles(build):
+    def forward(x):
+        return x.sin(), x.cos(), x.tan()
+
+    x = torch.cat([torch.randn(500) * 3, torch.rand(500) * 1e6, torch.tensor([0, 1e-20, 1.5707, torch.inf, torch.nan])])
+    torch.testing.assert_close(build(Call(forward), x)(x), forward(x), rtol=1e-6, atol=1e-9, equal_nan=True)
+
+
+@pytest.mark.parametrize("ceil", [False, True])
+def test_pooling(build, ceil):
+    def forward(x):
+        return [
+            functional.avg_pool2d(x, 3, 2, 1, ceil),
+            functional.avg_pool2d(x, (2, 3), 2, 1, ceil, count_include_pad=False),
+            functional.avg_pool1d(x[0], 4, 3, 2, ceil),
+            functional.avg_pool3d(x, 2, ceil_mode=ceil, divisor_override=3),
+            functional.max_pool2d(x, 3, 2, 1, (2, 1), ceil),
+            functional.max_pool1d(x[0, :, :, :8], 2, ceil_mode=ceil),
+        ]
+
+    x = torch.randn(2, 3, 13, 14)
+    x[0, 0, 4, 4] = torch.nan
+    assert_same(build(Call(forward), x), forward, x)
+    run = build(Call(forward), x, dynamic_shapes=(({0: AUTO, 2: AUTO, 3: AUTO},),))
+    assert_same(run, forward, torch.randn(3, 3, 19, 20))
+
+
+def test_half_precision_is_summed_in_float32(build):
+    def forward(x):
+        return x.sum(), x.mean(1), x.softmax(1), x.cumsum(1), torch.bmm(x[None], x.T[None]), x * 0.1, x + 1e-3
+
+    x = torch.rand(3, 4000).bfloat16()
+    assert_same(build(Call(forward), x), forward, x)
+
+
+def test_reductions_over_several_dynamic_axes(build):
+    def forward(x):
+        return x.sum(), (x > 0).any(), (x > -9).all(), x.amax((0, 2), keepdim=True), x.var((1, 2)), x.mean(), x.min()
+
+    run = build(Call(forward), torch.ones(2, 3, 4), dynamic_shapes=((dict.fromkeys(range(3), AUTO),),))
+    assert_same(run, forward, torch.randn(5, 2, 9))
+
+
+def test_sizes_computed_in_floating_point(build):
+    def forward(x):
+        return functional.interpolate(x, scale_factor=1.5), functional.pad(x, (2, 1), mode="reflect")
+
+    run = build(Call(forward), torch.ones(1, 2, 8), dynamic_shapes=(({2: AUTO},),))
+    assert_same(run, forward, torch.randn(1, 2, 13))
+
+
+def test_zeros_infinities_and_nan(build):
+    def forward(a, b):
+        pair = torch.stack([a, b], -1)
+        return [
+            *(function(a, b) for function in (torch.maximum, torch.minimum, torch.pow, torch.atan2, torch.fmod)),
+            *(function(a) for function in (torch.asinh, torch.acosh, torch.isfinite, functional.relu6, torch.log10)),
+            *(
+                a.clamp(-2, 2),
+                a.clamp(min=b),
+                a == a,
+                pair.argmax(-1),
+                pair.argmin(),
+                *pair.max(-1),
+                *pair.min(0, True),
+            ),
+        ]
+
+    values = torch.tensor([0.0, -0.0, 1, -1, 0.5, -2.5, 3, -3, -100, 1e30, torch.inf, -torch.inf, torch.nan])
+    inputs = [each.contiguous() for each in torch.meshgrid(values, values, indexing="ij")]
+    torch.testing.assert_close(
+        build(Call(forward), *inputs)(*inputs), forward(*inputs), rtol=1e-5, atol=1e-6, equal_nan=True
+    )

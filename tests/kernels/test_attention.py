@@ -1,0 +1,69 @@
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch.export import Dim
+from torch.nn.functional import scaled_dot_product_attention as attention
+
+from tests.support import TARGETS, Call
+
+
+def variants(query, key, value, mask):
+    bias = torch.where(mask, query[:, :, :, :1], -torch.inf)
+    options = [
+        {},
+        {"is_causal": True, "scale": 0.7},
+        {"attn_mask": mask},
+        {"attn_mask": mask[:, :, :1]},
+        {"attn_mask": bias},
+    ]
+    options.append({"attn_mask": mask[0, 0]})
+    return [attention(query, key, value, enable_gqa=True, **each) for each in options]
+
+
+def inputs(batch, queries, keys, depth=20, value_depth=24):
+    mask = torch.rand(batch, 1, queries, keys) > 0.4
+    mask[0, 0, 0] = False  # a query that sees nothing
+    mask[-1, 0, -1, :130] = False  # and one that sees nothing in the first block
+    shapes = (batch, 4, queries, depth), (batch, 2, keys, depth), (batch, 2, keys, value_depth)
+    return *(torch.randn(shape) * 2 for shape in shapes), mask
+
+
+def assert_attention(run, query, key, value, mask):
+    for actual, expected in zip(
+        run(query, key, value, mask), variants(query.double(), key.double(), value.double(), mask), strict=True
+    ):
+        torch.testing.assert_close(actual.double(), expected, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_dynamic_lengths(build, target):
+    batch, queries, keys = (Dim(name, min=1) for name in ("batch", "queries", "keys"))
+    shapes = ({0: batch, 2: queries}, {0: batch, 2: keys}, {0: batch, 2: keys}, {0: batch, 2: queries, 3: keys})
+    run = build(Call(variants), *inputs(2, 3, 4), dynamic_shapes=(shapes,), target=target)
+    assert run.manifest.kernels["attention"] >= 6
+    for sizes in [(1, 1, 1), (2, 1, 50), (1, 7, 1), (2, 32, 128), (3, 33, 129), (1, 300, 270)]:
+        assert_attention(run, *inputs(*sizes))
+
+
+@settings(max_examples=4)
+@given(queries=st.integers(1, 70), keys=st.integers(1, 140), depth=st.integers(1, 70), value_depth=st.integers(1, 70))
+def test_static_sizes(build, queries, keys, depth, value_depth):
+    example = inputs(2, queries, keys, depth, value_depth)
+    assert_attention(build(Call(variants), *example), *example)
+
+
+@pytest.mark.parametrize(("depth", "has_kernel"), [(256, True), (257, False)])
+def test_the_widest_heads(build, depth, has_kernel):
+    query, key, value, mask = inputs(1, 5, 9, depth, depth)
+    run = build(Call(variants), query, key, value, mask)
+    assert ("attention" in run.manifest.kernels) == has_kernel
+    assert_attention(run, query / 4, key / 4, value, mask)
+
+
+def test_nan_reaches_only_the_queries_that_meet_it(build):
+    query, key, value = torch.randn(3, 2, 6, 8)
+    query[0, 2, 1] = torch.nan
+    actual = build(Call(attention), query, key, value)(query, key, value)
+    torch.testing.assert_close(actual, attention(query, key, value), equal_nan=True)
+    assert actual.isnan().sum() == 8

@@ -1,0 +1,40 @@
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+
+
+def run(*arguments, cwd=ROOT):
+    done = subprocess.run([sys.executable, *arguments], cwd=cwd, capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def test_running_average():
+    assert run("examples/running_average.py").split() == ["2.0", "4.0", "10.0"]
+
+
+def test_sentence_similarity():
+    output = run("examples/sentence_similarity.py")
+    pairs = re.findall(r"^ *(-?\d\.\d+) +(-?\d\.\d+)  ", output, re.MULTILINE)
+    assert len(pairs) == 4
+    for eager, compiled in pairs:
+        assert float(compiled) == pytest.approx(float(eager), abs=0.02)
+    assert "Size:" in output
+    assert "Speed:" in output
+
+
+def test_the_readme_example(tmp_path):
+    code = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
+    assert run("-c", code, cwd=tmp_path).strip() == "torch.Size([100, 10])"
+
+
+def test_the_benchmark_reports_each_engine():
+    options = ["--tokens", "8", "--rounds", "1", "--engines", "turbine_te", "onnxruntime", "--precisions", "float32"]
+    rows = [line.split() for line in run("-m", "benchmarks", "minilm", *options).splitlines()[-2:]]
+    assert [row[0] for row in rows] == ["turbine_te", "onnxruntime"]
+    assert all(float(row[4]) < 1e-4 for row in rows)

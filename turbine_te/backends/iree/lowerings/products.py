@@ -1,0 +1,51 @@
+"""Products and attention, for the shapes and types that the kernels do not take."""
+
+import math
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from turbine_te.backends.iree.lowerings.casts import HALVES, in_float32
+from turbine_te.dynamo.rewrite import Rules
+
+aten = torch.ops.aten
+
+
+def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
+    if x.dtype in HALVES:
+        return in_float32(aten.linear.default, x, weight, bias)
+    matrix = weight.reshape(math.prod(weight.shape[:-1]), weight.shape[-1])
+    product = torch.mm(x.reshape(math.prod(x.shape[:-1]), x.shape[-1]), matrix.t())
+    product = product.reshape((*x.shape[:-1], *weight.shape[:-1]))
+    return product if bias is None else product + bias
+
+
+def _attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    dtype = torch.promote_types(query.dtype, torch.float32)
+    if enable_gqa:
+        key, value = (each.repeat_interleave(query.shape[-3] // each.shape[-3], -3) for each in (key, value))
+    scores = query.to(dtype) @ key.to(dtype).mT * (1 / torch.sym_sqrt(query.shape[-1]) if scale is None else scale)
+    if attn_mask is not None:
+        scores = scores + (torch.where(attn_mask, 0.0, -math.inf) if attn_mask.dtype == torch.bool else attn_mask)
+    if is_causal:
+        scores = torch.where(torch.arange(query.shape[-2])[:, None] >= torch.arange(key.shape[-2]), scores, -math.inf)
+    return (aten._safe_softmax(scores, -1) @ value.to(dtype)).to(query.dtype)  # type: ignore[no-any-return]
+
+
+RULES: Rules = {
+    **{op: partial(in_float32, op) for op in (aten.mm.default, aten.bmm.default, aten.convolution.default)},
+    aten.linear.default: _linear,
+    aten.scaled_dot_product_attention.default: _attention,
+}

@@ -1,0 +1,56 @@
+"""Reductions, and the norms and softmaxes that are made of them."""
+
+import math
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._decomp import get_decompositions
+
+from turbine_te.backends.iree.lowerings.casts import in_float32
+from turbine_te.dynamo.rewrite import Rules
+from turbine_te.dynamo.sizes import static
+
+aten = torch.ops.aten
+_SUMS = (aten.sum.dim_IntList, aten.mean.dim, aten.var.correction)
+
+
+def _reduction(op: Any, x: Tensor, dim: Sequence[int] | None = None, keepdim: bool = False, **options: Any) -> Any:
+    """IREE cannot tile a reduction over several axes if one is dynamic, so they are merged first."""
+    is_whole = dim is None or (not dim and op is not aten.any.dims)
+    axes = sorted(range(x.ndim) if is_whole else {axis % max(x.ndim, 1) for axis in dim or ()})
+    if len(axes) < 2 or all(static(x.shape[axis]) is not None for axis in axes):
+        return in_float32(op, x, dim, keepdim=keepdim, **options) if op in _SUMS else NotImplemented
+    kept = [axis for axis in range(x.ndim) if axis not in axes]
+    shape = [*(x.shape[axis] for axis in kept), math.prod(x.shape[axis] for axis in axes)]
+    result = op(x.permute(kept + axes).reshape(shape), [-1], **options)
+    return result.reshape([1 if axis in axes else size for axis, size in enumerate(x.shape)]) if keepdim else result
+
+
+def _with_position(reduce: Any, x: Tensor, dim: int | None = None, keepdim: bool = False) -> tuple[Tensor, Tensor]:
+    """The extreme and where it first occurs. A NaN is the extreme, which IREE's own search overlooks."""
+    source = x.reshape(-1) if dim is None or not x.ndim else x
+    axis = (dim or 0) % source.ndim
+    extreme = reduce(source, axis, keepdim=True)
+    positions = torch.arange(source.shape[axis])[(..., *[None] * (source.ndim - 1 - axis))]
+    first = torch.where((source == extreme) | (source != source), positions, source.shape[axis]).amin(axis)
+    reduced = range(x.ndim) if dim is None else [axis]
+    shape = [1 if each in reduced else size for each, size in enumerate(x.shape) if keepdim or each not in reduced]
+    return extreme.reshape(shape), first.reshape(shape)
+
+
+RULES: Rules = {
+    **get_decompositions([aten.native_layer_norm, aten._softmax, aten._log_softmax]),
+    **{op: partial(in_float32, op) for op in (aten.cumsum.default, aten._adaptive_avg_pool2d.default)},
+    **{op: partial(_reduction, op) for op in (*_SUMS, aten.amax.default, aten.amin.default, aten.any.dims)},
+    aten.mean.default: lambda x, dtype=None: aten.mean.dim(x, None, dtype=dtype),
+    aten.any.default: lambda x: aten.any.dims(x, None),
+    aten.max.dim: partial(_with_position, torch.amax),
+    aten.min.dim: partial(_with_position, torch.amin),
+    aten.argmax.default: lambda *args, **options: _with_position(torch.amax, *args, **options)[1],
+    aten.argmin.default: lambda *args, **options: _with_position(torch.amin, *args, **options)[1],
+    aten.max.default: torch.amax,
+    aten.min.default: torch.amin,
+}
