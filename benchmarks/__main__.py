@@ -1,10 +1,8 @@
 """Times a workload on turbine_te and on each installed peer, interleaved in one run with equal threads."""
 
 import argparse
-import statistics
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 import torch
@@ -12,11 +10,10 @@ import transformers
 
 from benchmarks.engines import ENGINES, Engine, Run, Setup
 from benchmarks.limits import Limits, measure_limits
+from benchmarks.timing import time_interleaved
 from benchmarks.workloads import MODELS, Workload
 from turbine_te.runtime.machine import allowed_cores
 
-_PAUSE = 0.15  # seconds for the last engine's workers to stop spinning
-_TURN = 0.2  # seconds that one engine runs before the next
 _WEIGHT_BYTES = {"float32": 4, "bfloat16": 2, "fp8": 1, "fp8+bfloat16": 1}
 
 
@@ -49,19 +46,6 @@ def prepare(engines: list[Engine], setup: Setup) -> tuple[dict[Engine, Run], dic
                 raise
             absent[engine] = f"failed: {' '.join(str(error).split())[:200]}"
     return runs, absent
-
-
-def time_interleaved(runs: dict[Engine, Run], rounds: int) -> dict[Engine, float]:
-    samples: dict[Engine, list[float]] = {engine: [] for engine in runs}
-    for _ in range(rounds):
-        for engine, run in runs.items():
-            time.sleep(_PAUSE)
-            run()
-            deadline = time.perf_counter() + _TURN
-            while (start := time.perf_counter()) < deadline:
-                run()
-                samples[engine].append(time.perf_counter() - start)
-    return {engine: statistics.median(times) for engine, times in samples.items()}
 
 
 def report(workload: Workload, runs: dict[Engine, Run], times: dict[Engine, float], limits: Limits) -> None:

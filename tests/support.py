@@ -9,6 +9,7 @@ import torch
 from torch import nn
 from torch.utils import _pytree as pytree
 
+from turbine_te import recipe
 from turbine_te.backends.iree.targets import resolve_target
 from turbine_te.runtime import machine
 
@@ -90,3 +91,40 @@ def awkward_values(dtype=torch.float8_e4m3fn):
     return np.concatenate(
         [exact, np.nextafter(exact, np.float32(np.inf)), np.nextafter(exact, np.float32(-np.inf)), beyond]
     )
+
+
+RECIPES = {
+    "rowwise": recipe.Float8RowwiseScaling(),
+    "weight only": recipe.Float8WeightOnly(),
+    "current": recipe.Float8CurrentScaling(),
+    "block": recipe.Float8BlockScaling(),
+    "mx": recipe.MXFP8BlockScaling(),
+    "delayed": recipe.DelayedScaling(),
+}
+
+
+def reference_values(x, block, *, power_of_two=False, dtype=torch.float8_e4m3fn):
+    """What a matrix becomes under dynamic scaling, tile by tile in NumPy. A side of 0 is the whole axis."""
+    x = x.detach().float().numpy()
+    height, width = (length or size for length, size in zip((1, *block)[-2:], x.shape, strict=True))
+    values = np.empty(x.shape, np.float32)
+    for top in range(0, x.shape[0], height):
+        for left in range(0, x.shape[1], width):
+            tile = x[top : top + height, left : left + width]
+            scale = reference_scale(tile.reshape(-1), dtype)
+            if power_of_two:
+                scale = np.exp2(np.ceil(np.log2(scale.astype(np.float64)))).astype(np.float32)
+            with np.errstate(over="ignore"):
+                values[top : top + height, left : left + width] = (
+                    reference_codes(tile, scale, dtype).astype(np.float32) * scale
+                )
+    return torch.from_numpy(values)
+
+
+def randomized(model):
+    """Biases and gains that start at 0 or 1 would hide mistakes."""
+    for parameter in model.parameters():
+        parameter.data = torch.randn_like(parameter) * (parameter.shape[-1] ** -0.5 if parameter.ndim == 2 else 0.3) + (
+            parameter if parameter.ndim == 1 else 0
+        )
+    return model.eval()

@@ -38,3 +38,12 @@ def test_the_benchmark_reports_each_engine():
     rows = [line.split() for line in run("-m", "benchmarks", "minilm", *options).splitlines()[-2:]]
     assert [row[0] for row in rows] == ["turbine_te", "onnxruntime"]
     assert all(float(row[4]) < 1e-4 for row in rows)
+
+
+def test_training_under_delayed_scaling():
+    output = run("examples/train_delayed_scaling.py")
+    losses = [tuple(map(float, line.split()[1:])) for line in output.splitlines()[1:-1]]
+    assert losses[-1][1] < losses[0][1] / 100
+    for float32, fp8 in losses:
+        assert fp8 == pytest.approx(float32, rel=0.25)
+    assert float(re.search(r"([\d.]+)%", output)[1]) > 99

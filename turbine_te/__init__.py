@@ -7,14 +7,33 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from turbine_te import aot, ops
+    from turbine_te import aot, nn, ops, recipe
     from turbine_te.errors import TurbineError
-    from turbine_te.quantization import quantize
+    from turbine_te.nn import autocast, fp8_autocast
+    from turbine_te.quantization import from_pretrained, quantize
     from turbine_te.runtime import load
 
-__all__ = ["TurbineError", "aot", "load", "ops", "quantize"]
+__all__ = [
+    "TurbineError",
+    "aot",
+    "autocast",
+    "fp8_autocast",
+    "from_pretrained",
+    "load",
+    "nn",
+    "ops",
+    "quantize",
+    "recipe",
+]
 
-_HOMES = {"TurbineError": "errors", "load": "runtime", "quantize": "quantization"}
+_HOMES = {
+    "TurbineError": "errors",
+    "autocast": "nn",
+    "fp8_autocast": "nn",
+    "from_pretrained": "quantization",
+    "load": "runtime",
+    "quantize": "quantization",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -113,7 +113,7 @@ def test_state_never_writes_to_the_file(tmp_path):
 def test_a_large_weight_changed_before_compiling_is_an_error(tmp_path):
     model = nn.Linear(512, 512)
     exported = aot.export(model, torch.ones(512), external_params=True)
-    model.weight.zero_()
+    model.weight.data.mul_(2)
     with pytest.raises(TurbineError, match="'weight' was changed after the export"):
         exported.compile(tmp_path / "m.vmfb")
 

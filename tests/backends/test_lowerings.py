@@ -89,3 +89,23 @@ def test_zeros_infinities_and_nan(build):
     torch.testing.assert_close(
         build(Call(forward), *inputs)(*inputs), forward(*inputs), rtol=1e-5, atol=1e-6, equal_nan=True
     )
+
+
+def test_small_bfloat16_weights_outside_the_kernels(build):
+    model = Call(
+        lambda self, x: self.conv(x) * self.gain, conv=torch.nn.Conv2d(3, 8, 1), gain=torch.randn(4)
+    ).bfloat16()
+    x = torch.randn(1, 3, 4, 4).bfloat16()
+    assert_same(build(model, x), model, x)
+
+
+def test_roll(build):
+    def forward(x):
+        return x.roll(1, 0), x.roll((-2, 9), (0, 1)), x.roll(3)
+
+    assert_same(build(Call(forward), torch.ones(3, 4), dynamic_shapes=(({0: AUTO},),)), forward, torch.randn(5, 4))
+
+
+def test_a_failed_lowering_names_its_op(build):
+    with pytest.raises(RuntimeError, match=r"no lowering for aten\.logcumsumexp|op: aten\.logcumsumexp"):
+        build(Call(lambda x: x.logcumsumexp(0)), torch.ones(()))

@@ -6,7 +6,15 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 from torch.export import Dim
 
-from tests.support import NUMPY_FORMATS, Call, assert_same_bits, awkward_values, reference_codes, reference_scale
+from tests.support import (
+    NUMPY_FORMATS,
+    Call,
+    assert_same_bits,
+    awkward_values,
+    reference_codes,
+    reference_scale,
+    reference_values,
+)
 from turbine_te import TurbineError, ops
 
 FORMATS = list(NUMPY_FORMATS)
@@ -54,21 +62,17 @@ def test_every_code_dequantizes_exactly(build, dtype):
     assert_same_bits(run(codes), np.arange(256, dtype=np.uint8).view(NUMPY_FORMATS[dtype]).astype(np.float32) * 2)
 
 
+@pytest.mark.parametrize("power_of_two", [False, True])
 @pytest.mark.parametrize("block", [(4,), (3, 4), (0, 0), (0, 1)])
-def test_ragged_blocks(build, block):
+def test_ragged_blocks(build, block, power_of_two):
     x = torch.randn(7, 10) * torch.logspace(-3, 3, 10)
+    x[0, :4], x[1, :4] = torch.tensor([448, 1, 17, 2**-10]) * 8, 0  # a scale that is already a power of two, and none
 
     def blocked(x):
-        scale = ops.dynamic_scale(x, block)
+        scale = ops.dynamic_scale(x, block, power_of_two=power_of_two)
         return ops.dequantize(ops.quantize(x, scale, block), scale, block)
 
-    height, width = (length or 99 for length in (1, *block)[-2:])
-    expected = np.empty((7, 10), np.float32)
-    for top in range(0, 7, height):
-        for left in range(0, 10, width):
-            tile = x.numpy()[top : top + height, left : left + width]
-            scale = reference_scale(tile.reshape(-1))
-            expected[top : top + height, left : left + width] = reference_codes(tile, scale).astype(np.float32) * scale
+    expected = reference_values(x, block, power_of_two=power_of_two)
     assert_same_bits(blocked(x), expected)
     assert_same_bits(build(Call(blocked), x)(x), expected)
 

@@ -3,10 +3,22 @@ import copy
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 from torch import nn
 
 import turbine_te as tte
-from tests.support import Call, assert_same_bits, mlp, reference_codes, reference_scale, relative_error
+from tests.support import (
+    RECIPES,
+    Call,
+    assert_same,
+    assert_same_bits,
+    mlp,
+    randomized,
+    reference_codes,
+    reference_scale,
+    reference_values,
+    relative_error,
+)
 from turbine_te import TurbineError, aot
 from turbine_te.quantization import QuantizedLinear
 
@@ -96,3 +108,100 @@ def test_gpt2_layers_are_quantized_and_its_head_is_not():
 def test_torch_compile_takes_it_whole():
     model, x = tte.quantize(mlp()), torch.randn(3, 8)
     assert torch.equal(torch.compile(model, fullgraph=True, backend="aot_eager")(x), model(x))
+
+
+def test_a_forward_set_on_the_instance_and_extra_attributes_survive():
+    patched, tagged = nn.Linear(2, 2), nn.Linear(2, 2)
+    patched.forward, tagged.role = torch.neg, "head"
+    with pytest.warns(FutureWarning), torch.enable_grad():
+        normed = nn.utils.weight_norm(nn.Conv1d(1, 1, 1))
+    result = tte.quantize(nn.ModuleList([patched, tagged, normed]))
+    assert (result[0](torch.ones(())), result[1].role, type(result[1])) == (-1, "head", QuantizedLinear)
+
+
+def quantized_names(model):
+    return [name for name, layer in model.named_modules() if isinstance(layer, QuantizedLinear)]
+
+
+def test_skip_patterns():
+    model = nn.ModuleDict({"body": nn.Sequential(mlp(), mlp()), "lm_head": nn.Linear(4, 4)})
+    assert quantized_names(tte.quantize(model)) == ["body.0.0", "body.0.2", "body.1.0", "body.1.2"]
+    assert len(quantized_names(tte.quantize(model, skip=[]))) == 5
+    assert quantized_names(tte.quantize(model, skip=["*.2", "body.0"])) == ["body.1.0", "lm_head"]
+    assert quantized_names(tte.quantize(model, skip=r"re:body\.\d")) == ["lm_head"]
+    with pytest.raises(TurbineError, match="'head' matches no layer"):
+        tte.quantize(model, skip=["head"])
+    with pytest.raises(TurbineError, match="no linear layer"):
+        tte.quantize(model, skip=["*"])
+
+
+def test_calibration_takes_tensors_tuples_and_keywords(capsys):
+    model = nn.Sequential(nn.Dropout(0.9), nn.Linear(4, 4))
+    batches = [torch.ones(2, 4), (torch.full((1, 4), 8.96),), {"input": torch.ones(3, 4)}]
+    result = tte.quantize(model, calibrate=iter(batches))
+    assert result[1].input_scale.item() == pytest.approx(0.02)
+    assert result[0].training
+    assert "Calibrating" in capsys.readouterr().err
+    for options, message in [
+        ({"calibrate": []}, "no input"),
+        ({"calibrate": batches, "recipe": RECIPES["mx"]}, "no scale"),
+    ]:
+        with pytest.raises(TurbineError, match=message):
+            tte.quantize(model, **options)
+
+
+@pytest.mark.parametrize("name", RECIPES)
+def test_each_recipe_saves_and_reloads(tmp_path, name):
+    def make(**options):
+        layers = nn.TransformerEncoderLayer(8, 2, 16), tte.nn.TransformerLayer(8, 16, 2), tte.nn.Linear(8, 4)
+        return tte.quantize(nn.Sequential(*layers).eval(), RECIPES[name], **options)
+
+    x = torch.randn(3, 2, 8)
+    first, second = make(calibrate=[x] if name == "delayed" else None), make()
+    save_file(first.state_dict(), tmp_path / "m.safetensors")
+    second.load_state_dict(load_file(tmp_path / "m.safetensors"), strict=True)
+    assert torch.equal(first(x), second(x))
+    assert not [name for name, parameter in first.named_parameters() if parameter.ndim == 2]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"batch_first": True, "kdim": 6, "vdim": 7, "bias": False}, {"add_bias_kv": True, "add_zero_attn": True}],
+)
+def test_torchs_multihead_attention(build, options):
+    original = randomized(nn.MultiheadAttention(8, 2, **options))
+    for parameter in original.parameters():
+        if parameter.ndim == 2:  # weights that FP8 holds exactly, so that the layers must agree closely
+            parameter.copy_(reference_values(parameter, (0,)))
+    fp8 = tte.quantize(original, RECIPES["weight only"])
+    shapes = (4, 8), (5, original.kdim), (5, original.vdim)
+    single = [torch.randn(shape) for shape in shapes]
+    batched = [torch.stack([x, -x, x * 2], 0 if original.batch_first else 1) for x in single]
+    padding = torch.arange(5) >= torch.tensor([[5], [3], [4]])
+    for inputs, keywords in [
+        (single, {"attn_mask": torch.randn(2, 4, 5), "average_attn_weights": False}),
+        (batched, {"key_padding_mask": padding, "attn_mask": torch.eye(4, 5, dtype=torch.bool)}),
+        (batched, {"attn_mask": torch.randn(6, 4, 5), "need_weights": False}),
+    ]:
+        assert_same(fp8, original, *inputs, **keywords)
+    run = build(fp8, args=batched, kwargs=keywords)
+    assert_same(run, original, *batched, **keywords)
+    assert run.manifest.kernels == {"matmul": 4, "attention": 1}
+
+
+def test_a_transformer_encoder_does_not_go_around_its_quantized_layers():
+    model = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 16, batch_first=True), 2).eval()
+    x, padding = torch.randn(2, 5, 8), torch.arange(5) >= torch.tensor([[5], [3]])
+    fp8 = tte.quantize(model)
+    with torch.enable_grad():
+        slow, reference = (each(x, src_key_padding_mask=padding) for each in (fp8, model))
+    assert torch.equal(fp8(x, src_key_padding_mask=padding), slow)
+    assert relative_error(slow, reference) < 0.06
+
+
+def test_gradients_pass_through_fixed_codes():
+    layer, x = tte.quantize(nn.Linear(8, 4)), torch.randn(3, 8, requires_grad=True)
+    with torch.enable_grad():
+        layer(x).sum().backward()
+    torch.testing.assert_close(x.grad, layer.weight.sum(0).expand(3, 8))
+    assert layer.bias.grad.tolist() == [3] * 4

@@ -203,3 +203,13 @@ def test_recompiling_over_a_loaded_module_leaves_it_working(tmp_path):
     run = tte.load(path)
     aot.export(mlp(), torch.ones(8)).compile(path)
     assert_same(run, model, torch.randn(64))
+
+
+def test_models_can_be_dropped_while_their_workers_finish(tmp_path):
+    model = Call(lambda self, x: self.total.add_(x) + 0, total=torch.arange(64.0))
+    for name in ("embedded", "external"):
+        aot.export(model, torch.ones(64), external_params=name == "external").compile(tmp_path / f"{name}.vmfb")
+    for round in range(1000):
+        run = tte.load(tmp_path / ("embedded.vmfb", "external.vmfb")[round % 2], threads=2)
+        assert run(torch.ones(64))[5] == 6
+        run.reset()

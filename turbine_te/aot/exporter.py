@@ -6,13 +6,13 @@ from typing import Any
 import torch
 from torch.export import ExportedProgram
 
-import turbine_te.ops  # noqa: F401  (a saved program may name our ops)
 from turbine_te.aot.output import ExportOutput
 from turbine_te.dynamo.capture import ModuleCapture, capture_exported
 from turbine_te.dynamo.pipeline import optimize
 from turbine_te.dynamo.program import Program
 from turbine_te.dynamo.tensors import TensorTable
 from turbine_te.errors import UsageError
+from turbine_te.nn.fp8_layer import inspect_scales
 from turbine_te.runtime.model import RESERVED_NAMES
 
 
@@ -65,6 +65,7 @@ def export(
             raise UsageError("example inputs were given both positionally and as args=")
         if not isinstance(args, tuple | list | None) or not isinstance(kwargs, Mapping | None):
             raise UsageError("args must be a tuple and kwargs a dict", remedy="for a single input, write args=(x,)")
+        inspect_scales(mdl)
         capture = ModuleCapture(mdl, function_name, tensors, strict=strict_export)
         entry = capture.run(tuple(args or example_args), dict(kwargs or {}), dynamic_shapes)
     else:

@@ -4,7 +4,7 @@ import inspect
 import itertools
 import logging
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import sympy
@@ -15,8 +15,9 @@ from turbine_te.dynamo import small_sizes
 from turbine_te.dynamo.equivalence import covers, shapes_hold
 from turbine_te.dynamo.examples import Examples, Place
 from turbine_te.dynamo.from_exported import ambient_autocast, read_exported
+from turbine_te.dynamo.hidden_state import refuse_hidden_state, watching
 from turbine_te.dynamo.model_state import enter_tensors, lent
-from turbine_te.dynamo.program import EntryPoint, Function
+from turbine_te.dynamo.program import STORED, EntryPoint, Function
 from turbine_te.dynamo.proofs import drop_proven_assertions
 from turbine_te.dynamo.sizes import Axis
 from turbine_te.dynamo.tensors import TensorTable
@@ -45,7 +46,12 @@ def capture_exported(program: ExportedProgram, name: str, tensors: TensorTable) 
 class ModuleCapture:
     def __init__(self, module: torch.nn.Module, name: str, tensors: TensorTable, *, strict: bool) -> None:
         self._module, self._name, self._tensors, self._strict = module, name, tensors, strict
+        if isinstance(module, torch.jit.ScriptModule):
+            raise UsageError(
+                "a TorchScript module cannot be exported", remedy="export the nn.Module that it was made from"
+            )
         self._forward = inspect.signature(module.forward)
+        self._changed: set[str] = set()
 
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any], dynamic_shapes: Any) -> EntryPoint:
         self._check_call(args, kwargs)
@@ -55,6 +61,9 @@ class ModuleCapture:
         except Exception as error:
             raise UsageError(f"dynamic_shapes does not fit the examples: {error}") from error
         general, arguments = self._trace_general()
+        written = [old.meta[STORED] for old, _ in general.outputs.updates if STORED in old.meta]
+        names = {name for key in written for name in self._tensors[key].names}
+        refuse_hidden_state(self._module, (args, kwargs), self._changed, names)
         return EntryPoint(self._name, arguments, self._with_small_sizes(general))
 
     def _check_call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -101,15 +110,25 @@ class ModuleCapture:
     def _export(self, fixed: Mapping[Place, int], *, defer: bool) -> ExportedProgram:
         args, kwargs, shapes = self._examples.variation(self._sizes, fixed)
         options = {"strict": self._strict, "prefer_deferred_runtime_asserts_over_guards": defer}
+        # TorchDynamo would trace the watching hooks too. It warns of side effects itself.
+        watcher: AbstractContextManager[set[str]] = nullcontext(set()) if self._strict else watching(self._module)
         try:
-            with lent(self._module), torch.no_grad():
-                return torch.export.export(self._module, args, kwargs, dynamic_shapes=shapes, **options)  # type: ignore[arg-type]
+            with (
+                lent(self._module),
+                torch.no_grad(),
+                watcher as changed,
+            ):
+                program = torch.export.export(self._module, args, kwargs, dynamic_shapes=shapes, **options)  # type: ignore[arg-type]
+            self._changed |= changed
+            return program
         except TurbineError:
             raise
         except Exception as error:
             remedy = None if args or kwargs else "if the model needs inputs, give examples of them"
             if "Cache" in str(error):
                 remedy = "a transformers model must not return its cache: pass use_cache=False"
+            elif "fake tensor in the exported program constant" in str(error):
+                remedy = "use the parameter or buffer itself, or its .detach(), in place of its .data"
             model = type(self._module).__name__
             raise ExportError(
                 f"torch.export cannot capture {model}: {type(error).__name__}: {error}", remedy=remedy

@@ -55,6 +55,14 @@ def _torch_rules() -> dict[Any, Callable[..., Any]]:
         aten._native_batch_norm_legit_no_training,
         aten._native_batch_norm_legit,
         aten.native_group_norm,
+        aten.addmv,
+        aten.dist,
+        aten.fmax,
+        aten.fmin,
+        aten.hypot,
+        aten.narrow_copy,
+        aten.permute_copy,
+        aten.unbind_copy,
     ]
     core = {op: rule for op, rule in _core_aten_decompositions_post_autograd().items() if not op._schema.is_mutable}  # type: ignore[attr-defined]
     return {**core, **get_decompositions(beyond_core)}
@@ -92,6 +100,20 @@ def _copy(target: Tensor, source: Any, non_blocking: bool = False) -> Tensor:
 def _split(x: Tensor, sizes: Sequence[int], dim: int = 0) -> list[Tensor]:
     starts = [sum(sizes[:index]) for index in range(len(sizes))]
     return [aten.slice.Tensor(x, dim, start, start + size) for start, size in zip(starts, sizes, strict=True)]
+
+
+def _lstm(*args: Any) -> Any:
+    # With oneDNN on, torch would make it one opaque op.
+    with torch.backends.mkldnn.flags(enabled=False, deterministic=None, allow_tf32=None, fp32_precision=None):
+        return aten.lstm.input.decompose(*args)
+
+
+def _roll(x: Tensor, shifts: Sequence[int], dims: Sequence[int] = ()) -> Tensor:
+    if not dims:
+        return _roll(x.reshape(-1), shifts, [0]).reshape(x.shape)
+    for shift, dim in zip(shifts, dims, strict=True):
+        x = x.index_select(dim, (torch.arange(x.shape[dim]) - shift) % x.shape[dim])
+    return x
 
 
 def _storage_positions(x: Tensor, size: Sequence[int], stride: Sequence[int], offset: int | None) -> Tensor:
@@ -156,6 +178,9 @@ _RULES: dict[Any, Callable[..., Any]] = {
     aten.squeeze.dim: _squeeze,
     aten.squeeze.dims: _squeeze,
     aten.copy.default: _copy,
+    aten.lstm.input: _lstm,
+    aten.roll.default: _roll,
+    aten.view_copy.default: torch.reshape,
     aten.split_with_sizes.default: _split,
     aten.as_strided.default: _as_strided,
     aten.as_strided_scatter.default: _as_strided_scatter,

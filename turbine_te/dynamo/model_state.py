@@ -1,7 +1,7 @@
 """Reads a module's tensors, and lends the module to the tracer without letting it change."""
 
 import copy
-from collections import OrderedDict, defaultdict
+from collections import OrderedDict, defaultdict, deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -21,42 +21,71 @@ def enter_tensors(model: nn.Module, tensors: TensorTable) -> None:
         for name, value in (*module._parameters.items(), *module._buffers.items()):
             if value is None:
                 continue
+            if nn.parameter.is_lazy(value):
+                raise ExportError(f"'{prefix}.{name}' has no shape yet", remedy="call the model once before the export")
             persistent = name not in module._non_persistent_buffers_set
             if value.is_meta and not persistent:
                 value = _recompute(model, prefix, name)
             tensors.add(f"{prefix}.{name}" if prefix else name, value, persistent=persistent)
 
 
+def tensor_slots(model: nn.Module) -> list[tuple[str, dict[str, Any], str]]:
+    """Each parameter's and buffer's name, with the table and the key that hold it."""
+    return [
+        (f"{prefix}.{key}".lstrip("."), table, key)
+        for prefix, module in model.named_modules()
+        for table in (module._parameters, module._buffers)
+        for key, value in table.items()
+        if value is not None
+    ]
+
+
+class Attributes:
+    """What the modules' attributes are now, and what the lists, dicts and sets among them hold."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._slots = tensor_slots(model)
+        self._saved = [
+            (f"{prefix}.{name}".strip("."), container, copy.copy(container))
+            for prefix, module in model.named_modules()
+            for name, container in [("", vars(module)), *vars(module).items()]
+            if type(container) in (dict, OrderedDict, defaultdict, deque, list, set)
+        ]
+
+    def changed(self) -> Iterator[str]:
+        """Leaves out parameters and buffers that were assigned anew, which tracing follows."""
+        followed = {(id(table), key) for _, table, key in self._slots}
+        for name, now, then in self._saved:
+            if not isinstance(now, dict):
+                yield from [name] if list(map(id, now)) != list(map(id, then)) else ()
+                continue
+            for key in now.keys() | then.keys():
+                if now.get(key) is not then.get(key) and (id(now), key) not in followed:
+                    yield f"{name.removesuffix('_buffers').rstrip('.')}.{key}".lstrip(".")
+
+    def restore(self, *, tensors: bool = True) -> None:
+        kept = [] if tensors else [(table, key, table[key]) for _, table, key in self._slots]
+        for _, now, then in self._saved:
+            now.clear()
+            now.update(then) if isinstance(now, dict | set) else now.extend(then)
+        for table, key, value in kept:
+            table[key] = value
+
+
 @contextmanager
 def lent(model: nn.Module) -> Iterator[None]:
     """Shows every tensor as a CPU tensor, and afterwards undoes whatever `forward` did to the modules' attributes."""
-    saved = [(module, dict(vars(module))) for module in model.modules()]
-    containers = [
-        (value, copy.copy(value))
-        for _, attributes in saved
-        for value in attributes.values()
-        if type(value) in (dict, OrderedDict, defaultdict, list, set)
-    ]
+    attributes = Attributes(model)
     loose = [(name, tensor, tensor._version, tensor.detach().clone()) for name, tensor in _loose_tensors(model)]
     stand_ins: dict[int, Any] = {}
     fake_mode = FakeTensorMode()
     try:
-        for module, _ in saved:
-            for table in (module._parameters, module._buffers):
-                for name, value in table.items():
-                    if value is not None and not value.is_cpu:
-                        table[name] = stand_ins.setdefault(id(value), _cpu_stand_in(value, fake_mode))
+        for _, table, key in tensor_slots(model):
+            if not table[key].is_cpu:
+                table[key] = stand_ins.setdefault(id(table[key]), _cpu_stand_in(table[key], fake_mode))
         yield
     finally:
-        for module, attributes in saved:
-            vars(module).clear()
-            vars(module).update(attributes)
-        for container, content in containers:
-            if isinstance(container, list):
-                container[:] = content
-            else:
-                container.clear()
-                container.update(content)
+        attributes.restore()
         # The tracer lets a write to such a tensor happen for real.
         written = [(name, tensor, content) for name, tensor, version, content in loose if tensor._version != version]
         for _, tensor, content in written:

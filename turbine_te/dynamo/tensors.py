@@ -19,10 +19,10 @@ class StoredTensor:
     value: torch.Tensor
     persistent: bool  # it is in the model's state_dict
     mutable: bool = False
-    version: int | None = None  # set while `value` is still the model's own memory
+    fingerprint: tuple[int, int] | None = None  # set while `value` is still the model's own memory
 
     def content(self) -> torch.Tensor:
-        if self.version is not None and self.value._version != self.version:
+        if self.fingerprint is not None and _fingerprint(self.value) != self.fingerprint:
             raise ExportError(
                 f"'{self.names[0]}' was changed after the export, which refers to it without a copy",
                 remedy="export again, or compile before changing the model",
@@ -97,8 +97,8 @@ class TensorTable(Mapping[str, StoredTensor]):
                 raise _no_value(key, tensor)
             borrowed = self.is_external(key) and key not in mutated and value.nbytes > _ALWAYS_COPIED_BYTES
             if borrowed or value.is_meta:
-                version = None if value.is_inference() else value._version
-                kept[key] = replace(tensor, value=value, mutable=key in mutated, version=version)
+                fingerprint = None if value.is_meta else _fingerprint(value)
+                kept[key] = replace(tensor, value=value, mutable=key in mutated, fingerprint=fingerprint)
             else:
                 value = value.to("cpu", copy=True, memory_format=torch.contiguous_format)
                 kept[key] = replace(tensor, value=value, mutable=key in mutated)
@@ -122,6 +122,13 @@ def _no_value(key: str, tensor: StoredTensor) -> ExportError:
         f"'{key.partition('#')[0]}' is on the meta device, and is not in state_dict for a file to supply",
         remedy="give it its real value on the CPU before the export, or make it a persistent buffer",
     )
+
+
+def _fingerprint(value: torch.Tensor) -> tuple[int, int]:
+    """torch counts most writes, but not those through `.data`, which a sum of the bits shows."""
+    content = value.contiguous().reshape(-1).view(torch.uint8)
+    aligned = content[-content.storage_offset() % 8 :]
+    return 0 if value.is_inference() else value._version, int(aligned[: len(aligned) // 8 * 8].view(torch.int64).sum())
 
 
 def _span(value: torch.Tensor) -> range | None:

@@ -23,15 +23,26 @@ def scale_for(amax: Tensor, dtype: torch.dtype) -> Tensor:
     return (amax / torch.finfo(dtype).max).clamp(min=MIN_SCALE)
 
 
-def _scale_like(x: Tensor, block: Sequence[int], dtype: torch.dtype = E4M3) -> Tensor:
+def _scale_like(x: Tensor, block: Sequence[int], dtype: torch.dtype = E4M3, *_: object, **__: object) -> Tensor:
     check_format(dtype)
     return x.new_empty(blocks.scale_shape(x.shape, block), dtype=torch.float32)
 
 
 @pure_op(_scale_like)
-def dynamic_scale(x: Tensor, block: Sequence[int], dtype: torch.dtype = E4M3) -> Tensor:
-    """For each block, the float32 scale that fits its finite values into the format. It is never zero."""
-    return scale_for(blocks.finite_amax(x, block), dtype)
+def dynamic_scale(
+    x: Tensor,
+    block: Sequence[int],
+    dtype: torch.dtype = E4M3,
+    power_of_two: bool = False,
+    amax_bound: float | None = None,
+) -> Tensor:
+    """For each block, the float32 scale that fits its finite values, up to `amax_bound`, into the format.
+
+    It is never zero. A power of two is reached by rounding up, so that no value is clipped.
+    """
+    amax = blocks.finite_amax(x, block)
+    scale = scale_for(amax if amax_bound is None else amax.clamp(max=amax_bound), dtype)
+    return ((scale.view(torch.int32) + 0x7FFFFF) & 0x7F800000).view(torch.float32) if power_of_two else scale
 
 
 def _codes_like(x: Tensor, scale: Tensor, block: blocks.Block = None, dtype: torch.dtype = E4M3) -> Tensor:

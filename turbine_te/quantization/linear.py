@@ -1,32 +1,31 @@
-"""A linear layer that holds FP8 weights."""
+"""What stands in for an ordinary linear layer."""
 
 from collections.abc import Callable
 from typing import Any, Self, cast
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 
 from turbine_te import ops
+from turbine_te.nn import Linear
 
-_PER_ROW = (0,)
 
+class QuantizedLinear(Linear):
+    """Its `state_dict` holds the codes as `weight`, beside `weight_scale`."""
 
-class QuantizedLinear(nn.Module):
-    """Computes in E4M3, with a scale per output channel for the weight and per token for the input.
+    value_dtype: torch.dtype
 
-    Its `state_dict` holds the codes as `weight`, and `weight_scale` of shape `[out_features, 1]`.
-    """
-
-    weight_scale: Tensor
-
-    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
-        super().__init__()
-        self.out_features, self.in_features = weight.shape
-        scale = ops.dynamic_scale(weight.detach(), _PER_ROW)
-        self._buffers["weight"] = ops.quantize(weight.detach(), scale)
-        self.register_buffer("weight_scale", scale)
-        self.bias = None if bias is None else nn.Parameter(bias.detach().clone(), requires_grad=False)
-        self._dtype = weight.dtype
+    @classmethod
+    def around(cls, weight: Tensor, bias: Tensor | None) -> Self:
+        """A layer that is yet to be quantized. Until then it borrows `weight`, which it never writes to."""
+        layer = cls(weight.shape[1], weight.shape[0], bias=bias is not None, device="meta")
+        layer._parameters["weight"] = nn.Parameter(weight.detach(), requires_grad=False)
+        if bias is not None:
+            layer.bias = nn.Parameter(bias.detach().clone(), bias.requires_grad)
+        layer.value_dtype = weight.dtype
+        layer.forget_scales(layer.products[0])
+        return layer
 
     @property
     def codes(self) -> Tensor:
@@ -35,32 +34,27 @@ class QuantizedLinear(nn.Module):
     @property
     def weight(self) -> Tensor:
         """The values that the codes stand for. Models read a layer's weight, or cast their activations to its type."""
-        return ops.dequantize(self.codes, self.weight_scale, dtype=self._dtype)
+        recipe = self.products[0].recipe
+        if recipe is None:
+            return cast(Tensor, self._parameters["weight"])
+        return ops.dequantize(self.codes, cast(Tensor, self.weight_scale), recipe.weights.block, self.value_dtype)
 
-    def forward(self, input: Tensor) -> Tensor:  # named as in nn.Linear, for callers that use the keyword
-        scale = ops.dynamic_scale(input, _PER_ROW)
-        codes = ops.quantize(input, scale)
-        return ops.scaled_matmul(codes, self.codes, scale, self.weight_scale, self.bias, dtype=input.dtype)
-
-    def extra_repr(self) -> str:
-        return f"in_features={self.in_features}, out_features={self.out_features}, bias={self.bias is not None}"
-
-    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
-        """torch would cast other values to FP8 without a scale."""
-        weight, errors = state.get(f"{prefix}weight"), args[-1]
-        if weight is not None and weight.dtype != self.codes.dtype:
-            errors.append(f"'{prefix}weight' is {weight.dtype}, not FP8 codes: load it first, and then call quantize")
-        else:
-            super()._load_from_state_dict(state, prefix, *args)
+    def forward(self, input: Tensor, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]  # named as in nn.Linear
+        return super().forward(input, *args, **kwargs)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        """Codes and scales follow the model to another device, but never to another type."""
-        cast_example = fn(torch.empty(0, dtype=self._dtype, device=self.codes.device))
-        self._dtype = cast_example.dtype
+        self.value_dtype = fn(cast(Tensor, self.weight_scale).new_empty(0, dtype=self.value_dtype)).dtype
+        return super()._apply(fn, recurse)
 
-        def keep_type(tensor: Tensor) -> Tensor:
-            changed = fn(tensor)
-            is_buffer = any(tensor is buffer for buffer in self._buffers.values())
-            return tensor.to(changed.device) if is_buffer and changed.dtype != tensor.dtype else changed
 
-        return cast(Self, super()._apply(keep_type, recurse))
+def linear_weight(layer: nn.Module) -> Tensor | None:
+    """The `[out, in]` weight of a torch or transformers layer that does nothing but a linear map."""
+    kind = type(layer)
+    if "forward" in vars(layer):
+        return None
+    if kind.__name__ == "Conv1D" and kind.__module__.startswith("transformers."):
+        return cast(Tensor, layer.weight).T
+    # nn.MultiheadAttention reads its output layer's weight and never calls the layer.
+    if kind.forward is nn.Linear.forward and kind is not NonDynamicallyQuantizableLinear:
+        return cast(Tensor, layer.weight)
+    return None

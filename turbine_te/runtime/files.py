@@ -1,6 +1,5 @@
-"""Reading and writing files so that a failure loses nothing."""
+"""Writing files so that a failure loses nothing."""
 
-import mmap
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -22,11 +21,3 @@ def replacing(path: Path) -> Iterator[Path]:
         scratch.replace(path)
     finally:
         scratch.unlink(missing_ok=True)
-
-
-def map_file(path: Path, kind: str) -> mmap.mmap:
-    try:
-        with path.open("rb") as file:
-            return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-    except (OSError, ValueError) as error:
-        raise ArtifactError(f"cannot read the {kind} '{path}': {error}") from error

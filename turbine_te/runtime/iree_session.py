@@ -1,5 +1,6 @@
 """Runs the functions of a `.vmfb` on NumPy arrays."""
 
+import mmap
 import os
 import re
 import threading
@@ -15,7 +16,7 @@ from iree.runtime._binding import create_hal_driver
 from turbine_te.errors import ArtifactError, InputError, TurbineError, UsageError
 from turbine_te.runtime import machine
 from turbine_te.runtime.arrays import Array, as_bytes, numpy_dtype
-from turbine_te.runtime.files import map_file
+from turbine_te.runtime.loans import expect_back, lend_for_life
 from turbine_te.runtime.manifest import (
     END_OF_CHECK,
     MANIFEST_KEY,
@@ -55,6 +56,7 @@ class IreeSession:
 
     def __init__(self, path: Path, params: Path | None, threads: int) -> None:
         instance, module = _instance(), _map_module(path)
+        lend_for_life(self, module.stashed_flatbuffer_blob)
         self._reset = module.lookup_function(RESET_FUNCTION)
         if self._reset is None or MANIFEST_KEY not in self._reset.reflection:
             raise ArtifactError(f"'{path}' has no manifest: it was not made by turbine_te.aot.export")
@@ -122,7 +124,8 @@ class IreeSession:
             copy = memory.view(array.dtype).reshape(array.shape)
             copy[...] = array
             return copy, buffer
-        return array, self._device.allocator.import_host_allocation(as_bytes(array), _MEMORY, _USAGE)
+        expect_back(content := as_bytes(array))
+        return array, self._device.allocator.import_host_allocation(content, _MEMORY, _USAGE)
 
     def _invoke(self, function: Any, inputs: rt.VmVariantList, outputs: rt.VmVariantList) -> None:
         if os.getpid() != self._process:
@@ -158,7 +161,11 @@ def _device(threads: int, _process: int) -> rt.HalDevice:
 
 
 def _map_module(path: Path) -> rt.VmModule:
-    memory = map_file(path, "module")
+    try:
+        with path.open("rb") as file:
+            memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    except (OSError, ValueError) as error:
+        raise ArtifactError(f"cannot read the module '{path}': {error}") from error
     try:
         return rt.VmModule.wrap_buffer(_instance(), memory)
     except (RuntimeError, ValueError, IndexError) as error:

@@ -1,5 +1,6 @@
 """Parameter files: IREE archives (`.irpa`) and `.safetensors`."""
 
+import ctypes
 import json
 import math
 import mmap
@@ -13,7 +14,6 @@ import safetensors
 
 from turbine_te.errors import ArtifactError
 from turbine_te.runtime.arrays import Array, as_bytes, numpy_dtype
-from turbine_te.runtime.files import map_file
 from turbine_te.runtime.manifest import PARAMETER_SCOPE, StoredSpec
 
 # An archive knows only byte lengths. Types and shapes go in each entry's metadata, as iree-turbine spells them.
@@ -53,7 +53,6 @@ class ParameterFile:
     def __init__(self, path: Path, needed: Sequence[StoredSpec]) -> None:
         if path.suffix not in (".irpa", ".safetensors"):
             raise ArtifactError(f"the parameter file '{path}' must be an .irpa or a .safetensors file")
-        self._memory = map_file(path, "parameter file")
         self._read_once: list[rt.ParameterIndexEntry] = []
         self._index = rt.ParameterIndex()
         entries = self._read_entries(path)
@@ -75,8 +74,9 @@ class ParameterFile:
     def release_repacked(self) -> None:
         """Drops the pages of weights that now live in the kernels' layout; they would double the resident memory."""
         for entry in self._read_once if hasattr(mmap, "MADV_DONTNEED") else ():
-            offset = entry.file_storage[1]
-            self._memory.madvise(mmap.MADV_DONTNEED, offset - offset % mmap.PAGESIZE, entry.length)
+            address = np.asarray(entry.file_view).ctypes.data
+            start, length = ctypes.c_void_p(address - address % mmap.PAGESIZE), ctypes.c_size_t(entry.length)
+            ctypes.CDLL(None).madvise(start, length, mmap.MADV_DONTNEED)
 
     def _add(self, spec: StoredSpec, entry: rt.ParameterIndexEntry) -> None:
         if entry.is_splat:
@@ -90,7 +90,8 @@ class ParameterFile:
     def _read_entries(self, path: Path) -> dict[str, _Entry]:
         self._file_index = index = rt.ParameterIndex()
         try:
-            index.load_from_file_handle(rt.FileHandle.wrap_memory(self._memory), path.suffix[1:])
+            # IREE must own the mapping: its workers would release a Python one without holding the GIL.
+            index.load(str(path), mmap=True)
             if path.suffix == ".irpa":
                 return {name: _describe(entry) for name, entry in index.items()}
             with safetensors.safe_open(path, "numpy") as file:
@@ -100,7 +101,7 @@ class ParameterFile:
                     for name, entry, view in slices
                 }
         except (ValueError, RuntimeError, LookupError, TypeError, safetensors.SafetensorError) as error:
-            raise ArtifactError(f"'{path}' is damaged, or is not a {path.suffix} file: {error}") from error
+            raise ArtifactError(f"'{path}' cannot be read as a {path.suffix} file: {error}") from error
 
 
 def _describe(entry: rt.ParameterIndexEntry) -> _Entry:

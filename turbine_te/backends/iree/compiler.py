@@ -21,6 +21,12 @@ DEFAULT_FLAGS = (
     "--iree-llvmcpu-debug-symbols=false",
     "--iree-vm-bytecode-module-strip-source-map",
 )
+_REPORTING_FLAGS = (
+    "--mlir-print-op-on-diagnostic=false",
+    "--mlir-print-ir-after-failure",
+    "--mlir-elide-elementsattrs-if-larger=8",
+    "--mlir-elide-resource-strings-if-larger=0",
+)
 _DIAGNOSTIC_LINES = 12
 
 # The op and the user's source line behind each name that is used as a location.
@@ -34,7 +40,7 @@ def compile_module(module: ir.Operation, output: Path, flags: Sequence[str], ori
         source = Path(folder, "module.mlirbc")
         with source.open("wb") as file:
             module.write_bytecode(file)
-        done = run_compiler([str(source), f"-o={output}", "--mlir-print-op-on-diagnostic=false", *merged.values()])
+        done = run_compiler([str(source), f"-o={output}", *_REPORTING_FLAGS, *merged.values()])
     if done.returncode:
         ending = f"was stopped by signal {-done.returncode}" if done.returncode < 0 else "failed"
         raise diagnosed(f"IREE's compiler {ending}", done.stderr, origins)
@@ -46,6 +52,14 @@ def run_compiler(arguments: Sequence[str], stdin: str = "") -> subprocess.Comple
 
 
 def diagnosed(summary: str, diagnostics: str, origins: Origins) -> CompileError:
-    op, source = next((origins[name] for name in re.findall(r"\w+/\w+", diagnostics) if name in origins), (None, None))
-    lines = [line[:400] for line in diagnostics.strip().splitlines()[:_DIAGNOSTIC_LINES]]
+    messages, _, dump = diagnostics.partition("// -----// IR Dump")
+    messages += "\n".join(re.findall(r"^.*: error: .*$", dump, re.MULTILINE))
+    found = [origins[name] for name in re.findall(r"\w+/\w+", messages) if name in origins]
+    if "failed to legalize operation 'torch.constant" in messages:
+        # IREE blames an argument of the op that it could not lower. That op is the one left in the dump.
+        left = set(re.findall(r"torch\.(aten\.\w+)", dump))
+        found = [origin for origin in origins.values() if origin[0].rpartition(".")[0] in left]
+        messages = f"it has no lowering for {', '.join(sorted(left))} with these arguments"
+    op, source = found[0] if found else (None, None)
+    lines = [line[:400] for line in messages.strip().splitlines()[:_DIAGNOSTIC_LINES]]
     return CompileError("\n    ".join([f"{summary}:", *lines]), op=op, source=source)

@@ -12,7 +12,7 @@ from iree.compiler.dialects import cf, flow, func, tensor
 from iree.compiler.extras.fx_importer import ContextCache, FxImporter, GraphNodeImporter, RefTracker
 from torch._ops import OpOverload
 from torch.fx import Node
-from torch.fx.node import map_aggregate
+from torch.fx.node import map_aggregate, map_arg
 
 from turbine_te.backends.iree import syntax
 from turbine_te.backends.iree.kernel_calls import call_kernel
@@ -26,6 +26,7 @@ from turbine_te.runtime.manifest import END_OF_CHECK, SIZE_CHECK, VALUE_CHECK
 
 aten = torch.ops.aten
 _OWN = (operator.getitem, call_kernel, aten.reshape.default, aten.view.dtype, aten._assert_scalar.default, *VALUE_READS)
+_WRITES = (aten.slice_scatter, aten.index_put, aten.scatter, aten.scatter_add, aten.scatter_reduce)
 
 
 def returned(function: Function) -> list[Any]:
@@ -115,9 +116,22 @@ class FunctionImporter(GraphNodeImporter):  # type: ignore[misc]
                 node, build(self._type(result), self._builtin(args[0]), self._dims(source), self._dims(result)), result
             )
         else:
+            if getattr(node.target, "overloadpacket", None) in _WRITES:
+                node.args = (args[0], *map_arg(args[1:], partial(self._materialized, node)))
             node.args, node.kwargs = map_aggregate((node.args, node.kwargs), partial(self._as_node, node))
             self._import_torch_op_overload(location, node)
         self._learn_sizes(node)
+
+    def _materialized(self, user: Node, source: Node) -> Node:
+        """IREE writes in place even while the same dispatch reads the destination, so a source is computed first."""
+        example = source.meta["val"]
+        value, sizes = self._builtin(source), self._dims(example)
+        value = create("util.optimization_barrier", value.type, value)
+        with user.graph.inserting_before(user):
+            node = user.graph.call_function(aten.clone.default, (source,))
+        node.meta["val"] = example
+        self._bind_builtin(node, flow.tensor_tie_shape(value, sizes) if sizes else value, example)
+        return node
 
     def _is_opaque_reshape(self, node: Node) -> bool:
         """The torch dialect must guess which dynamic axes merge or split, and can guess wrongly; we know the sizes.

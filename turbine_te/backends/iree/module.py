@@ -27,6 +27,7 @@ from turbine_te.runtime import arrays
 from turbine_te.runtime.manifest import MANIFEST_KEY, PARAMETER_SCOPE, RESET_FUNCTION, Manifest
 
 _INITIAL = "_initial"  # the prefix of the global that holds a state tensor's first value
+_INLINE_BYTES = 256  # IREE puts such constants inside its kernels, where it cannot convert a bfloat16 resource
 
 
 @dataclass(frozen=True)
@@ -123,10 +124,11 @@ def _contents(tensor: StoredTensor) -> ir.Attribute:
     content = arrays.as_bytes(array)
     rows = content.reshape(-1, value.itemsize)
     # State that starts out uniform, as a cache does, takes no room in the file.
-    if len(rows) <= 1 or (tensor.mutable and np.array_equal(rows[1:], rows[:-1])):
-        return ir.Attribute.parse(
-            f'dense<"0x{rows[:1].tobytes().hex()}"> : {type_name}' if len(rows) else f"dense<> : {type_name}"
-        )
+    if tensor.mutable and np.array_equal(rows[1:], rows[:-1]):
+        content = content[: value.itemsize]
+    if len(content) <= _INLINE_BYTES:
+        literal = f'"0x{content.tobytes().hex()}"' if len(content) else ""
+        return ir.Attribute.parse(f"dense<{literal}> : {type_name}")
     return ir.DenseResourceElementsAttr.get_from_buffer(
         content, "tensor", ir.Type.parse(type_name), alignment=value.itemsize
     )

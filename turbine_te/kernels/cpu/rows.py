@@ -33,6 +33,8 @@ class Quantization:
     width: int  # of the result, whose rows may be padded with zeros
     block: int  # the columns under one scale
     dynamic: bool  # the scales are computed here, not given
+    power_of_two: bool = False
+    amax_bound: float | None = None
 
 
 @dataclass(frozen=True)
@@ -145,7 +147,10 @@ def _scale(span: _Span, quantization: Quantization, scales: Buffer, place: Value
     if not quantization.dynamic:
         return scales.load(place)
     amax = span.reduce(lambda x: (x.math("absf") < math.inf).select(x.math("absf"), 0.0), Value.at_least)
+    amax = amax if quantization.amax_bound is None else amax.at_most(quantization.amax_bound)
     scale = (amax / torch.finfo(quantization.format).max).at_least(MIN_SCALE)
+    if quantization.power_of_two:
+        scale = ((scale.bitcast("i32") + 0x7FFFFF) & 0x7F800000).bitcast("f32")
     scales.store(place, scale, 1)
     return scale
 

@@ -1,8 +1,8 @@
 """Calls of the matrix-product kernel, for `linear` and for the scaled product."""
 
 import math
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -127,6 +127,9 @@ def _activations(caller: KernelCaller, x: _Operand, panels: Panels, scale_depth:
 
     scale = None if _is_dynamic(x, made) else x.scales(caller, x.scale_depth)
     quantization = Quantization(made["dtype"], dtype, width, x.scale_depth, dynamic=scale is None)
+    if scale is None:
+        rule = arguments(cast(Node, x.scale))
+        quantization = replace(quantization, power_of_two=rule["power_of_two"], amax_bound=rule["amax_bound"])
     values, scale = quantize_rows(caller, panels.isa, caller.recorder.values(made["x"]), scale, quantization)
     return values, scale.expand(-1, ceil_div(panels.depth, scale_depth))
 
