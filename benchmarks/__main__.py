@@ -42,7 +42,7 @@ def prepare(engines: list[Engine], setup: Setup) -> tuple[dict[Engine, Run], dic
         except ModuleNotFoundError as error:
             absent[engine] = f"not installed ({error.name})"
         except Exception as error:
-            if engine.name == "turbine_te":
+            if engine.is_ours:
                 raise
             absent[engine] = f"failed: {' '.join(str(error).split())[:200]}"
     return runs, absent
@@ -52,22 +52,20 @@ def report(workload: Workload, runs: dict[Engine, Run], times: dict[Engine, floa
     flops, weights = workload.cost()
     tokens = workload.inputs[1].bool()
     expected = workload.model(*workload.inputs)[tokens]
-    peers = {
-        engine: each for engine, each in times.items() if engine.precision == "float32" and engine.name != "turbine_te"
-    }
+    peers = {engine: each for engine, each in times.items() if engine.precision == "float32" and not engine.is_ours}
     baseline = min(peers or times, key=times.__getitem__)
     print(
         f"limits: {limits.float32_flops / 1e9:.0f} GFLOP/s in float32, {limits.bfloat16_flops / 1e9:.0f} in bfloat16, "
         f"{limits.bytes_per_second / 1e9:.0f} GB/s from memory\n"
         f"speed is relative to {baseline.name} in {baseline.precision}\n"
     )
-    print(f"{'engine':14}{'precision':14}{'ms':>9}{'speed':>8}{'error':>10}{'of limit':>10}")
+    print(f"{'engine':17}{'precision':14}{'ms':>9}{'speed':>8}{'error':>10}{'of limit':>10}")
     for engine, seconds in times.items():
         error = (torch.as_tensor(runs[engine]()).float()[tokens] - expected).norm() / expected.norm()
         peak = limits.float32_flops if engine.precision == "float32" else limits.bfloat16_flops
         least = max(flops / peak, weights * _WEIGHT_BYTES[engine.precision] / limits.bytes_per_second)
         figures = f"{seconds * 1e3:9.2f}{times[baseline] / seconds:7.2f}x{error:10.1e}{least / seconds:10.0%}"
-        print(f"{engine.name:14}{engine.precision:14}{figures}")
+        print(f"{engine.name:17}{engine.precision:14}{figures}")
 
 
 @torch.no_grad()
@@ -85,7 +83,7 @@ def main() -> None:
             limits = measure_limits(options.threads, options.target, Path(folder))
             report(workload, runs, time_interleaved(runs, options.rounds), limits)
     for engine, reason in absent.items():
-        print(f"{engine.name:14}{engine.precision:14}{reason}")
+        print(f"{engine.name:17}{engine.precision:14}{reason}")
 
 
 if __name__ == "__main__":

@@ -34,6 +34,14 @@ class Setup:
             model = tte.quantize(model)
         return copy.deepcopy(model).bfloat16() if precision.endswith("bfloat16") else model
 
+    @property
+    def dynamic_shapes(self) -> Any:
+        shape = {0: Dim("batch"), 1: Dim("length", max=self.workload.model.model.config.max_position_embeddings)}
+        return shape, shape
+
+    def export(self, precision: str) -> tte.aot.ExportOutput:
+        return tte.aot.export(self.model(precision), args=self.workload.inputs, dynamic_shapes=self.dynamic_shapes)
+
     @cached_property
     def onnx_file(self) -> Path:
         path = self.folder / "model.onnx"
@@ -42,9 +50,7 @@ class Setup:
 
 
 def ours(precision: str, setup: Setup) -> Run:
-    shape = {0: Dim("batch"), 1: Dim("length", max=setup.workload.model.model.config.max_position_embeddings)}
-    exported = tte.aot.export(setup.model(precision), args=setup.workload.inputs, dynamic_shapes=(shape, shape))
-    exported.compile(path := setup.folder / f"{precision}.vmfb", target=setup.target)
+    setup.export(precision).compile(path := setup.folder / f"{precision}.vmfb", target=setup.target)
     return partial(tte.load(path, threads=setup.threads), *setup.workload.inputs)
 
 
@@ -52,13 +58,24 @@ def eager(precision: str, setup: Setup) -> Run:
     return partial(torch.inference_mode()(setup.model(precision)), *setup.workload.inputs)
 
 
+def our_onnx(precision: str, setup: Setup) -> Run:
+    """With static shapes, like the file of torch.onnx.export that it is compared with."""
+    path = setup.folder / f"{precision}.onnx"
+    tte.aot.export(setup.model(precision), args=setup.workload.inputs).save_onnx(path)
+    return _plain_session(path, setup)
+
+
 def onnxruntime(_precision: str, setup: Setup) -> Run:
+    return _plain_session(setup.onnx_file, setup)
+
+
+def _plain_session(path: Path, setup: Setup) -> Run:
     import onnxruntime as ort
 
     ort.disable_telemetry_events()
     options = ort.SessionOptions()
     options.intra_op_num_threads = setup.threads
-    session = ort.InferenceSession(setup.onnx_file, options, providers=["CPUExecutionProvider"])
+    session = ort.InferenceSession(path, options, providers=["CPUExecutionProvider"])
     feed = {spec.name: array for spec, array in zip(session.get_inputs(), setup.arrays, strict=True)}
     return lambda: session.run(None, feed)[0]
 
@@ -106,9 +123,14 @@ class Engine:
     precision: str
     prepare: Callable[[str, Setup], Run]
 
+    @property
+    def is_ours(self) -> bool:
+        return self.name.startswith("turbine_te")
+
 
 ENGINES = [
     *(Engine("turbine_te", precision, ours) for precision in ("fp8", "fp8+bfloat16", "bfloat16", "float32")),
+    *(Engine("turbine_te-onnx", precision, our_onnx) for precision in ("fp8", "float32")),
     *(Engine("eager", precision, eager) for precision in ("float32", "bfloat16")),
     Engine("onnxruntime", "float32", onnxruntime),
     *(Engine("openvino", precision, openvino) for precision in ("float32", "bfloat16")),

@@ -10,6 +10,7 @@ from torch.utils.flop_counter import FlopCounterMode
 MODELS = {
     "minilm": "sentence-transformers/all-MiniLM-L6-v2",
     "bert-base": "google-bert/bert-base-uncased",
+    "smollm2": "HuggingFaceTB/SmolLM2-135M",
 }
 
 

@@ -1,5 +1,6 @@
 import itertools
 
+import onnx
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
@@ -21,13 +22,35 @@ def seeded_and_without_gradients():
 
 
 @pytest.fixture(scope="session")
-def build(tmp_path_factory):
-    """Exports, compiles and loads a model."""
-    folder, numbers = tmp_path_factory.mktemp("artifacts"), itertools.count()
+def artifacts(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("artifacts")
+    return (folder / str(number) for number in itertools.count())
+
+
+@pytest.fixture(scope="session")
+def build(artifacts):
+    """Exports a model to IREE, and loads it."""
 
     def run(model, *args, target="host", **options):
-        path = folder / f"{next(numbers)}.vmfb"
+        path = next(artifacts).with_suffix(".vmfb")
         aot.export(model, *args, **options).compile(path, target=target)
         return tte.load(path)
 
     return run
+
+
+@pytest.fixture(scope="session")
+def build_onnx(artifacts):
+    def run(model, *args, **options):
+        path = next(artifacts).with_suffix(".onnx")
+        aot.export(model, *args, **options).save_onnx(path)
+        onnx.checker.check_model(path, full_check=True)
+        return tte.load(path)
+
+    return run
+
+
+@pytest.fixture(scope="session", params=["iree", "onnx"])
+def deploy(request, build, build_onnx):
+    """The same, on each back end."""
+    return build if request.param == "iree" else build_onnx

@@ -29,8 +29,8 @@ def encoder(request):
     )
 
 
-def export(build, model, example, **options):
-    run = build(model, kwargs=example, dynamic_shapes=dict.fromkeys(example, SHAPE), **options)
+def export(deploy, model, example, **options):
+    run = deploy(model, kwargs=example, dynamic_shapes=dict.fromkeys(example, SHAPE), **options)
     assert len(run.manifest.entry_points[0].variants) == 1
     return run
 
@@ -40,9 +40,9 @@ def pooled(output, batch):
     return (output.last_hidden_state * mask).sum(1) / mask.sum(1)
 
 
-def test_float32_matches_eager(build, encoder):
+def test_float32_matches_eager(deploy, encoder):
     model, tokenize = encoder
-    run = export(build, model, tokenize(SENTENCES[:1]))
+    run = export(deploy, model, tokenize(SENTENCES[:1]))
     batches = [tokenize(SENTENCES), tokenize(SENTENCES[2:3]), tokenize([" ".join(SENTENCES * 9)])]
     batches += [{name: value[:rows, :1] for name, value in batches[0].items()} for rows in (1, 3)]
     for batch in batches:
@@ -52,23 +52,34 @@ def test_float32_matches_eager(build, encoder):
         assert relative_error(actual.pooler_output, expected.pooler_output) < 1e-4
 
 
-def test_fp8_keeps_the_embeddings(build, encoder):
+def test_fp8_keeps_the_embeddings(deploy, encoder):
     model, tokenize = encoder
     fp8, batch = tte.quantize(model), tokenize(SENTENCES)
-    run = export(build, fp8, tokenize(SENTENCES[:1]), external_params=True)
+    run = export(deploy, fp8, tokenize(SENTENCES[:1]), external_params=True)
     expected = pooled(model(**batch), batch)
     compiled, eager = (pooled(each(**batch), batch) for each in (run, fp8))
     assert torch.cosine_similarity(compiled, expected).mean() >= 0.995
     assert relative_error(compiled, expected) < 1.25 * relative_error(eager, expected)
 
 
-def test_a_decoder_at_every_small_size(build):
+def test_a_decoder_at_every_small_size(deploy):
     sizes = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 4}
     config = transformers.LlamaConfig(
         vocab_size=50, num_key_value_heads=2, use_cache=False, initializer_range=0.3, **sizes
     )
     model = transformers.LlamaForCausalLM(config).eval()
-    run = build(model, torch.randint(50, (1, 5)), dynamic_shapes=(SHAPE,))
+    run = deploy(model, torch.randint(50, (1, 5)), dynamic_shapes=(SHAPE,))
     for shape in [(1, 1), (3, 1), (1, 40), (2, 7)]:
         ids = torch.randint(50, shape)
         assert relative_error(run(ids).logits, model(ids).logits) < 1e-4
+
+
+def test_a_pretrained_decoder_in_float32_and_fp8(deploy):
+    name = "HuggingFaceTB/SmolLM2-135M"
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, use_cache=False).eval()
+    ids = transformers.AutoTokenizer.from_pretrained(name)(" ".join(SENTENCES), return_tensors="pt").input_ids
+    fp8, expected = tte.quantize(model), model(ids).logits
+    compiled, compiled_fp8 = (deploy(each, ids)(ids).logits for each in (model, fp8))
+    assert relative_error(compiled, expected) < 1e-4
+    # A last bit can tip a code, so FP8 is held to eager FP8's own distance from float32.
+    assert relative_error(compiled_fp8, expected) < 1.25 * relative_error(fp8(ids).logits, expected)

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from turbine_te import aot, nn, ops, recipe
+    from turbine_te.backends.onnx.translation_table import te_translation_table
     from turbine_te.errors import TurbineError
     from turbine_te.nn import autocast, fp8_autocast
     from turbine_te.quantization import from_pretrained, quantize
@@ -24,6 +25,7 @@ __all__ = [
     "ops",
     "quantize",
     "recipe",
+    "te_translation_table",
 ]
 
 _HOMES = {
@@ -32,6 +34,7 @@ _HOMES = {
     "fp8_autocast": "nn",
     "from_pretrained": "quantization",
     "load": "runtime",
+    "te_translation_table": "backends.onnx.translation_table",
     "quantize": "quantization",
 }
 

@@ -12,18 +12,18 @@ from turbine_te import TurbineError, aot
 
 
 @pytest.mark.parametrize("strict", [False, True])
-def test_examples_positionally_or_by_keyword_without_a_warning(build, strict):
+def test_examples_positionally_or_by_keyword_without_a_warning(deploy, strict):
     model, x = mlp(), torch.randn(3, 8)
     with warnings.catch_warnings():
         warnings.simplefilter("error")
-        runs = [build(model, x, strict_export=strict), build(model, args=(x,)), build(model, kwargs={"input": x})]
+        runs = [deploy(model, x, strict_export=strict), deploy(model, args=(x,)), deploy(model, kwargs={"input": x})]
     for run in runs:
         assert_same(run, model, x)
         assert_same(run, model, input=x)
 
 
 @pytest.mark.parametrize("form", ["plain", "functional", "file"])
-def test_an_exported_program_is_read_and_left_alone(build, tmp_path, form):
+def test_an_exported_program_is_read_and_left_alone(deploy, tmp_path, form):
     model = nn.Sequential(nn.Linear(8, 8), nn.ReLU(inplace=True), nn.LayerNorm(8))
     program = torch.export.export(model, (torch.ones(3, 8),), dynamic_shapes=({0: Dim("batch")},))
     if form == "functional":
@@ -32,7 +32,7 @@ def test_an_exported_program_is_read_and_left_alone(build, tmp_path, form):
         torch.export.save(program, tmp_path / "model.pt2")
         program = torch.export.load(tmp_path / "model.pt2")
     before = str(program)
-    assert_same(build(program), model, torch.randn(5, 8))
+    assert_same(deploy(program), model, torch.randn(5, 8))
     assert str(program) == before
 
 
@@ -72,12 +72,12 @@ def test_an_export_keeps_the_values_of_its_moment(tmp_path):
     torch.testing.assert_close(load(tmp_path / "model.vmfb")(x), expected)
 
 
-def test_one_example_for_two_arguments_does_not_tie_them(build):
+def test_one_example_for_two_arguments_does_not_tie_them(deploy):
     x = torch.ones(3)
-    assert_same(build(Call(torch.sub), x, x), torch.sub, torch.randn(3), torch.randn(3))
+    assert_same(deploy(Call(torch.sub), x, x), torch.sub, torch.randn(3), torch.randn(3))
 
 
-def test_regions_without_gradients_or_under_autocast(build):
+def test_regions_without_gradients_or_under_autocast(deploy):
     def forward(self, x):
         with torch.enable_grad(), torch.autocast("cpu", enabled=False):
             plain = self.layer(x)
@@ -85,13 +85,13 @@ def test_regions_without_gradients_or_under_autocast(build):
             return plain, self.layer(x)
 
     model = Call(forward, layer=nn.Linear(4, 4))
-    assert_same(build(model, torch.ones(2, 4)), model, torch.randn(2, 4))
+    assert_same(deploy(model, torch.ones(2, 4)), model, torch.randn(2, 4))
 
 
-def test_an_export_inside_autocast_follows_it(build):
+def test_an_export_inside_autocast_follows_it(deploy):
     model, x = nn.Linear(4, 4), torch.randn(2, 4)
     with torch.autocast("cpu", torch.bfloat16):
-        assert_same(build(model, x), model, x)
+        assert_same(deploy(model, x), model, x)
 
 
 @pytest.mark.parametrize(
@@ -111,9 +111,9 @@ def test_random_ops_are_refused(model):
             aot.export(source, *args)
 
 
-def test_inactive_dropout_is_fine(build):
+def test_inactive_dropout_is_fine(deploy):
     model = nn.Sequential(nn.Dropout(0.5).eval(), nn.Dropout(0.0), nn.Dropout1d().eval(), nn.Tanh())
-    assert_same(build(model, torch.ones(2, 3)), model, torch.randn(2, 3))
+    assert_same(deploy(model, torch.ones(2, 3)), model, torch.randn(2, 3))
 
 
 @pytest.mark.parametrize(

@@ -40,15 +40,15 @@ FORMS = {
 
 
 @pytest.mark.parametrize("form", FORMS)
-def test_every_form_with_a_batch_of_one(build, form):
+def test_every_form_with_a_batch_of_one(deploy, form):
     x, y = torch.ones(1, 4), torch.ones(1, 4)
-    run = build(Pair(), x, {"y": y}, dynamic_shapes=FORMS[form](x, y))
+    run = deploy(Pair(), x, {"y": y}, dynamic_shapes=FORMS[form](x, y))
     for rows in (1, 2, 64):
         assert_same(run, Pair(), torch.randn(rows, 4), {"y": torch.randn(rows, 4)})
 
 
 @pytest.fixture(scope="module")
-def reshaper(build):
+def reshaper(deploy):
     def forward(x):
         batch, length, _ = x.shape
         flat = x.flip(1).reshape(batch * length, 6)
@@ -59,7 +59,7 @@ def reshaper(build):
             batch / length,
         )
 
-    return forward, build(Call(forward), torch.ones(2, 3, 6), dynamic_shapes=(({0: BATCH, 1: Dim("length")},),))
+    return forward, deploy(Call(forward), torch.ones(2, 3, 6), dynamic_shapes=(({0: BATCH, 1: Dim("length")},),))
 
 
 @given(batch=st.integers(1, 9), length=st.integers(1, 9))
@@ -81,27 +81,27 @@ SIZE_ONE_TRAPS = {
 
 
 @pytest.mark.parametrize("name", SIZE_ONE_TRAPS)
-def test_size_one_is_right(build, name):
+def test_size_one_is_right(deploy, name):
     forward = SIZE_ONE_TRAPS[name]
-    run = build(Call(forward), torch.ones(3, 4), dynamic_shapes=(({0: BATCH, 1: Dim("length")},),))
+    run = deploy(Call(forward), torch.ones(3, 4), dynamic_shapes=(({0: BATCH, 1: Dim("length")},),))
     for shape in [(1, 1), (1, 5), (5, 1), (2, 2), (6, 5)]:
         assert_same(run, forward, torch.randn(shape))
 
 
-def test_a_model_that_treats_size_one_alike_is_compiled_once(build):
-    run = build(mlp(), torch.ones(1, 1, 8), dynamic_shapes=({0: BATCH, 1: Dim("length")},))
+def test_a_model_that_treats_size_one_alike_is_compiled_once(deploy):
+    run = deploy(mlp(), torch.ones(1, 1, 8), dynamic_shapes=({0: BATCH, 1: Dim("length")},))
     assert len(run.manifest.entry_points[0].variants) == 1
     assert run(torch.ones(0, 3, 8)).shape == (0, 3, 4)
 
 
-def test_paths_for_different_sizes_share_state(build):
+def test_paths_for_different_sizes_share_state(deploy):
     def forward(self, x):
         if x.shape[0] > 1:
             self.total[0] += x.sum()
         return self.total.index_put((torch.tensor([1]),), x[0]) + self.total
 
     model = Call(forward, total=torch.zeros(2))
-    run = build(model, torch.ones(3), dynamic_shapes=(({0: BATCH},),))
+    run = deploy(model, torch.ones(3), dynamic_shapes=(({0: BATCH},),))
     for size in (3, 1, 1, 2, 1):
         assert_same(run, model, torch.randn(size))
 
@@ -109,25 +109,25 @@ def test_paths_for_different_sizes_share_state(build):
 @pytest.mark.parametrize(
     ("forward", "size"), [(lambda x: x[1] + 1, 1), (lambda x: x.sum() + 1 if x.shape[0] else x.new_zeros(()), 0)]
 )
-def test_a_small_size_that_cannot_be_served_is_refused_by_name(build, forward, size):
-    run = build(Call(forward), torch.ones(3), dynamic_shapes=(({0: BATCH},),))
+def test_a_small_size_that_cannot_be_served_is_refused_by_name(deploy, forward, size):
+    run = deploy(Call(forward), torch.ones(3), dynamic_shapes=(({0: BATCH},),))
     with pytest.raises(TurbineError, match=rf"dimension 0 of 'inputs_0' \(batch\) is {size}"):
         run(torch.ones(size))
 
 
-def test_an_exported_program_at_size_one(build):
+def test_an_exported_program_at_size_one(deploy):
     model = mlp()
     assert_same(
-        build(torch.export.export(model, (torch.ones(3, 8),), dynamic_shapes=({0: BATCH},))), model, torch.ones(1, 8)
+        deploy(torch.export.export(model, (torch.ones(3, 8),), dynamic_shapes=({0: BATCH},))), model, torch.ones(1, 8)
     )
-    run = build(torch.export.export(Call(lambda x: x[:2] + 1), (torch.ones(3),), dynamic_shapes=(({0: BATCH},),)))
+    run = deploy(torch.export.export(Call(lambda x: x[:2] + 1), (torch.ones(3),), dynamic_shapes=(({0: BATCH},),)))
     with pytest.raises(TurbineError, match="dimension 0 of 'inputs_0' is 1"):
         run(torch.ones(1))
 
 
-def test_sizes_out_of_range_or_unequal(build):
+def test_sizes_out_of_range_or_unequal(deploy):
     rows = Dim("rows", min=3, max=8)
-    run = build(Call(torch.add), torch.ones(4), torch.ones(4), dynamic_shapes=(({0: rows}, {0: rows}),))
+    run = deploy(Call(torch.add), torch.ones(4), torch.ones(4), dynamic_shapes=(({0: rows}, {0: rows}),))
     for sizes, message in [
         ((2, 2), r"dimension 0 of 'inputs_0' \(rows\) must be at least 3; got 'inputs_0' of shape \[2\]"),
         ((9, 9), "must be at most 8"),
@@ -138,12 +138,12 @@ def test_sizes_out_of_range_or_unequal(build):
     assert_same(run, torch.add, torch.randn(8), torch.randn(8))
 
 
-def test_derived_dimensions(build):
+def test_derived_dimensions(deploy):
     def forward(x, y):
         return x.reshape(-1, 2).sum(1) + y[1:]
 
     half = Dim("half", min=1)
-    run = build(Call(forward), torch.ones(2), torch.ones(2), dynamic_shapes=(({0: 2 * half}, {0: half + 1}),))
+    run = deploy(Call(forward), torch.ones(2), torch.ones(2), dynamic_shapes=(({0: 2 * half}, {0: half + 1}),))
     for size in (1, 2, 7):
         assert_same(run, forward, torch.randn(2 * size), torch.randn(size + 1))
     for sizes in ((5, 3), (6, 3)):
@@ -152,41 +152,41 @@ def test_derived_dimensions(build):
 
 
 @pytest.mark.parametrize("source", ["module", "program", "file"])
-def test_what_tracing_assumed_is_checked(build, tmp_path, source):
+def test_what_tracing_assumed_is_checked(deploy, tmp_path, source):
     model = Call(lambda x: x + 1 if x.shape[0] % 3 == 0 else x - 1)
     example, shapes = torch.ones(6), (({0: Dim.AUTO},),)
     if source == "module":
-        run = build(model, example, dynamic_shapes=shapes)
+        run = deploy(model, example, dynamic_shapes=shapes)
     else:
         program = torch.export.export(model, (example,), dynamic_shapes=shapes)
         torch.export.save(program, tmp_path / "model.pt2")
-        run = build(program if source == "program" else torch.export.load(tmp_path / "model.pt2"))
+        run = deploy(program if source == "program" else torch.export.load(tmp_path / "model.pt2"))
     assert_same(run, model, torch.randn(9))
     with pytest.raises(TurbineError, match="traced only for sizes where"):
         run(torch.ones(7))
 
 
-def test_an_automatic_axis_that_broadcasts_stays_fixed(build):
+def test_an_automatic_axis_that_broadcasts_stays_fixed(deploy):
     auto = {0: Dim.AUTO, 1: Dim.AUTO}
     for rows in (2, 3):
-        run = build(Call(torch.add), torch.ones(rows, 4), torch.ones(1, 4), dynamic_shapes=((auto, auto),))
+        run = deploy(Call(torch.add), torch.ones(rows, 4), torch.ones(1, 4), dynamic_shapes=((auto, auto),))
         assert_same(run, torch.add, torch.randn(5, 7), torch.randn(1, 7))
 
 
-def test_a_dynamic_integer(build):
+def test_a_dynamic_integer(deploy):
     def forward(x, count):
         return x * count + torch.arange(count).sum()
 
-    run = build(Call(forward), torch.ones(3), 4, dynamic_shapes=((None, Dim.DYNAMIC),))
+    run = deploy(Call(forward), torch.ones(3), 4, dynamic_shapes=((None, Dim.DYNAMIC),))
     for count in (2, 9):
         assert_same(run, forward, torch.randn(3), count)
 
 
-def test_an_integer_that_the_model_compares_with_one(build):
+def test_an_integer_that_the_model_compares_with_one(deploy):
     def forward(x, count):
         return x * 2 if count == 1 else x + count
 
-    run = build(Call(forward), torch.ones(3), 4, dynamic_shapes=((None, Dim.DYNAMIC),))
+    run = deploy(Call(forward), torch.ones(3), 4, dynamic_shapes=((None, Dim.DYNAMIC),))
     assert_same(run, forward, torch.randn(3), 5)
     with pytest.raises(TurbineError, match="inputs_1"):
         run(torch.ones(3), 1)

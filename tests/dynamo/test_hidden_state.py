@@ -57,19 +57,19 @@ def test_state_that_would_be_frozen_is_refused(forward, name):
 
 
 @pytest.mark.parametrize("forward", [cache_and_log, keep_input])
-def test_caches_logs_and_assigned_buffers_are_fine(build, forward):
+def test_caches_logs_and_assigned_buffers_are_fine(deploy, forward):
     module = model(forward)
-    run = build(module, torch.ones(3))
+    run = deploy(module, torch.ones(3))
     for _ in range(3):
         assert_same(run, module, torch.randn(3))
 
 
-def test_an_lstm(build):
+def test_an_lstm(deploy):
     module = nn.LSTM(4, 5, 2, bidirectional=True).eval()
-    assert_same(build(module, torch.ones(3, 2, 4)), module, torch.randn(3, 2, 4))
+    assert_same(deploy(module, torch.ones(3, 2, 4)), module, torch.randn(3, 2, 4))
 
 
-def test_buffers_that_inner_modules_assign(build):
+def test_buffers_that_inner_modules_assign(deploy):
     def swap(self, x):
         self.a, self.b = self.b + x, self.a
         return self.a - self.b
@@ -79,7 +79,7 @@ def test_buffers_that_inner_modules_assign(build):
         return self.total + 0
 
     module = Call(outer, unused=None, total=torch.zeros(3), inner=Call(swap, a=torch.ones(3), b=torch.zeros(3)))
-    run = build(module, torch.ones(3))
+    run = deploy(module, torch.ones(3))
     for _ in range(4):
         assert_same(run, module, torch.randn(3))
 

@@ -21,9 +21,9 @@ INDEXINGS = {
 
 
 @pytest.mark.parametrize("name", INDEXINGS)
-def test_indices_are_right_or_refused(build, name):
+def test_indices_are_right_or_refused(deploy, name):
     forward, x = INDEXINGS[name], torch.randn(4, 4, 4)
-    run = build(Call(forward), x, torch.tensor([0, 1, 2]), dynamic_shapes=((None, {0: Dim("count", min=1, max=4)}),))
+    run = deploy(Call(forward), x, torch.tensor([0, 1, 2]), dynamic_shapes=((None, {0: Dim("count", min=1, max=4)}),))
     for indices in ([3], [2, 0, 2, 1]):
         assert_same(run, forward, x, torch.tensor(indices))
     for index in (4, -5, 2**40):
@@ -38,17 +38,17 @@ def test_indices_are_right_or_refused(build, name):
         assert_same(run, forward, x, torch.tensor([-1]))
 
 
-def test_a_token_past_the_vocabulary_names_the_table(build):
-    run = build(nn.Sequential(nn.Embedding(10, 3)), torch.tensor([1]))
+def test_a_token_past_the_vocabulary_names_the_table(deploy):
+    run = deploy(nn.Sequential(nn.Embedding(10, 3)), torch.tensor([1]))
     with pytest.raises(TurbineError, match=r"from 'input' is out of range for '0.weight', whose size there is 10"):
         run(torch.tensor([10]))
 
 
-def test_assigning_through_a_mask(build):
+def test_assigning_through_a_mask(deploy):
     def forward(x):
         y = x.clone()
         y[x > 0] = 3
         y[:, x[0, :, 0] < 0] = -1
         return y
 
-    assert_same(build(Call(forward), torch.ones(3, 4, 2)), forward, torch.randn(3, 4, 2))
+    assert_same(deploy(Call(forward), torch.ones(3, 4, 2)), forward, torch.randn(3, 4, 2))

@@ -48,9 +48,9 @@ def program(seed):
 
 
 @pytest.mark.parametrize("seed", range(16))
-def test_random_programs(build, seed):
+def test_random_programs(deploy, seed):
     model = program(seed)
-    run = build(model, torch.ones(SHAPE))
+    run = deploy(model, torch.ones(SHAPE))
     for _ in range(2):
         assert_same(run, model, torch.randn(SHAPE))
 
@@ -61,13 +61,13 @@ def shift_right(x):
     return y
 
 
-def test_a_shifted_copy(build):
-    assert_same(build(Call(shift_right), torch.ones(2, 40)), shift_right, torch.randn(2, 40))
-    run = build(Call(shift_right), torch.ones(2, 40), dynamic_shapes=(({0: Dim.AUTO, 1: Dim.AUTO(min=3)},),))
+def test_a_shifted_copy(deploy):
+    assert_same(deploy(Call(shift_right), torch.ones(2, 40)), shift_right, torch.randn(2, 40))
+    run = deploy(Call(shift_right), torch.ones(2, 40), dynamic_shapes=(({0: Dim.AUTO, 1: Dim.AUTO(min=3)},),))
     assert_same(run, shift_right, torch.randn(500, 70))
 
 
-def test_a_sliding_cache_and_a_shifted_weight(build):
+def test_a_sliding_cache_and_a_shifted_weight(deploy):
     def forward(self, x):
         self.cache[:-1] = self.cache[1:].clone()
         self.cache[-1] = x
@@ -76,6 +76,6 @@ def test_a_sliding_cache_and_a_shifted_weight(build):
         return self.cache + shifted
 
     model = Call(forward, cache=torch.randn(5000, 256), fixed=torch.randn(5000, 256))
-    run = build(model, torch.ones(256))
+    run = deploy(model, torch.ones(256))
     for _ in range(3):
         assert_same(run, model, torch.randn(256))

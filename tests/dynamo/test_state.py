@@ -74,9 +74,9 @@ def stateful(forward):
 @pytest.mark.parametrize(
     "forward", [accumulate, overwrite, reassign, swap, write_views, shift, read_around_a_write, train_parameter, toggle]
 )
-def test_state_persists_as_in_eager_and_resets(build, forward, external):
+def test_state_persists_as_in_eager_and_resets(deploy, forward, external):
     model = stateful(forward)
-    run = build(model, torch.ones(3, 3), external_params=external)
+    run = deploy(model, torch.ones(3, 3), external_params=external)
     for _ in range(2):
         eager = copy.deepcopy(model)
         for _ in range(4):
@@ -85,38 +85,38 @@ def test_state_persists_as_in_eager_and_resets(build, forward, external):
 
 
 @pytest.mark.parametrize("functional", [False, True])
-def test_state_of_an_exported_program(build, functional):
+def test_state_of_an_exported_program(deploy, functional):
     model = stateful(write_views)
     program = torch.export.export(copy.deepcopy(model), (torch.ones(3, 3),))
-    run = build(program.run_decompositions() if functional else program)
+    run = deploy(program.run_decompositions() if functional else program)
     for _ in range(3):
         assert_same(run, model, torch.randn(3, 3))
 
 
-def test_batch_norm_in_training_mode(build):
+def test_batch_norm_in_training_mode(deploy):
     model = nn.BatchNorm1d(3)
     wrapped = Call(lambda self, x: (self.norm(x), self.norm.running_var.clone()), norm=model)
-    run = build(wrapped, torch.randn(5, 3))
+    run = deploy(wrapped, torch.randn(5, 3))
     for _ in range(3):
         assert_same(run, wrapped, torch.randn(5, 3) * 3)
 
 
-def test_returned_state_is_a_snapshot(build):
+def test_returned_state_is_a_snapshot(deploy):
     def forward(self, x):
         self.total[0] = x
         return self.total, self.fixed
 
-    run = build(Call(forward, total=torch.zeros(2, 40), fixed=torch.arange(40.0)), torch.ones(40))
+    run = deploy(Call(forward, total=torch.zeros(2, 40), fixed=torch.arange(40.0)), torch.ones(40))
     first, fixed = run(torch.ones(40))
     first[1], fixed[:] = 7, -1
     second, fixed = run(torch.full((40,), 2.0))
     assert (first[0, 0], second[0, 0], second[1, 0], fixed[5]) == (1, 2, 0, 5)
 
 
-def test_a_buffer_under_two_names_is_one_state(build):
+def test_a_buffer_under_two_names_is_one_state(deploy):
     shared = torch.zeros(2)
     model = Call(lambda self, x: (self.a.add_(x), self.b + 0)[1], a=shared, b=shared)
-    run = build(model, torch.ones(2))
+    run = deploy(model, torch.ones(2))
     assert [run(torch.ones(2))[0].item() for _ in range(3)] == [1, 2, 3]
 
 
@@ -134,9 +134,9 @@ def mutate_input(x, y):
     return before
 
 
-def test_a_mutated_input_is_updated_for_the_caller(build):
+def test_a_mutated_input_is_updated_for_the_caller(deploy):
     rows = {0: Dim("rows", min=1)}
-    run = build(Call(mutate_input), torch.ones(4, 50), torch.ones(4, 50), dynamic_shapes=((rows, rows),))
+    run = deploy(Call(mutate_input), torch.ones(4, 50), torch.ones(4, 50), dynamic_shapes=((rows, rows),))
     for count in (1, 4, 700):
         assert_same(run, mutate_input, torch.randn(count, 50), torch.randn(count, 50))
     for x in (torch.randn(50, 4).T, torch.randn(201)[1:].view(4, 50), torch.randn(4, 50).numpy()):
@@ -150,8 +150,8 @@ def test_a_mutated_input_is_updated_for_the_caller(build):
         run(np.broadcast_to(np.float32(0), (4, 50)), y)
 
 
-def test_a_function_with_no_result(build):
-    run = build(Call(lambda x: x.mul_(2) is None or None), torch.ones(3))
+def test_a_function_with_no_result(deploy):
+    run = deploy(Call(lambda x: x.mul_(2) is None or None), torch.ones(3))
     x = torch.ones(3)
     assert run(x) is None
     assert x.tolist() == [2, 2, 2]
@@ -188,9 +188,9 @@ def slice_at_a_value(self, x, position):
 @pytest.mark.parametrize(
     "forward", [check_index_after_writing, write_at_an_index, check_what_was_written, slice_at_a_value]
 )
-def test_a_failed_call_changes_nothing(build, forward):
+def test_a_failed_call_changes_nothing(deploy, forward):
     model = Call(forward, cache=torch.zeros(4, 5), count=torch.zeros(()))
-    run = build(model, torch.ones(5), torch.tensor([1]))
+    run = deploy(model, torch.ones(5), torch.tensor([1]))
     for position in (3, 1, 2):
         assert_same(run, model, torch.rand(5), torch.tensor([position]))
         x = torch.ones(5)
@@ -214,7 +214,7 @@ OUT_OF_PLACE_WRITES = [
 
 
 @pytest.mark.parametrize("external", [False, True])
-def test_an_out_of_place_write_leaves_inputs_and_weights_alone(build, external):
+def test_an_out_of_place_write_leaves_inputs_and_weights_alone(deploy, external):
     def forward(self, *inputs):
         *inputs, gain = inputs
         return [
@@ -227,14 +227,14 @@ def test_an_out_of_place_write_leaves_inputs_and_weights_alone(build, external):
         return [torch.randn(4, 4, 20) for _ in OUT_OF_PLACE_WRITES]
 
     model = Call(forward, weights=nn.ParameterList(tensors()))
-    run = build(model, *tensors(), torch.ones(()), external_params=external)
+    run = deploy(model, *tensors(), torch.ones(()), external_params=external)
     for _ in range(2):
         assert_same(run, model, *tensors(), torch.randn(()))
 
 
 @pytest.mark.parametrize("external", [False, True])
-def test_a_write_at_a_given_index_leaves_the_weight_alone(build, external):
+def test_a_write_at_a_given_index_leaves_the_weight_alone(deploy, external):
     model = Call(lambda self, i, x: self.table.index_put((i, i), x, accumulate=True), table=torch.randn(4, 4, 20))
-    run = build(model, ROWS, torch.ones(20), external_params=external)
+    run = deploy(model, ROWS, torch.ones(20), external_params=external)
     for _ in range(3):
         assert_same(run, model, torch.randperm(4)[:2], torch.randn(20))

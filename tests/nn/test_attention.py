@@ -80,15 +80,15 @@ def test_masks_and_windows_in_each_layout(mask_type, window, queries, keys):
 
 
 @pytest.mark.parametrize("mask_type", MASK_TYPES)
-def test_masks_compile_to_the_kernel(build, mask_type):
+def test_masks_compile_to_the_kernel(deploy, mask_type):
     sees, mask, _ = case(mask_type, (2, 1), 4, 6)
     tensors = inputs(4, 6)
-    run = build(attention(attn_mask_type=mask_type, window_size=(2, 1)), *tensors, mask)
-    assert run.manifest.kernels == {"attention": 1}
+    run = deploy(attention(attn_mask_type=mask_type, window_size=(2, 1)), *tensors, mask)
+    assert run.manifest.runtime != "iree" or run.manifest.kernels == {"attention": 1}
     torch.testing.assert_close(run(*tensors, mask), reference(*tensors, sees))
 
 
-def test_packed_sequences_with_rotary_positions(build):
+def test_packed_sequences_with_rotary_positions(deploy):
     options = {"num_gqa_groups": 2, "attn_mask_type": "padding_causal"}
     packed = randomized(nn.MultiheadAttention(16, 4, qkv_format="thd", **options))
     single = nn.MultiheadAttention(16, 4, num_gqa_groups=2).eval()
@@ -99,13 +99,13 @@ def test_packed_sequences_with_rotary_positions(build):
     )
     ends = torch.tensor([0, 2, 3, 9], dtype=torch.int32)
     expected = torch.cat([single(part[:, None], rotary_pos_emb=angles)[:, 0] for part in x.split([2, 1, 6])])
-    for run in (model, build(model, x, ends)):
+    for run in (model, deploy(model, x, ends)):
         torch.testing.assert_close(run(x, ends), expected)
 
 
 @pytest.mark.parametrize("softmax", ["vanilla", "off-by-one", "learnable"])
 @pytest.mark.parametrize("kind", ["no_bias", "pre_scale_bias", "post_scale_bias", "alibi"])
-def test_biases_and_softmax_types(build, kind, softmax):
+def test_biases_and_softmax_types(deploy, kind, softmax):
     tensors, table = inputs(4, 4), torch.randn(1, HEADS, 4, 4)
     layer = randomized(attention(softmax_type=softmax))
     bias = {
@@ -116,7 +116,7 @@ def test_biases_and_softmax_types(build, kind, softmax):
     }[kind]
     sink = None if softmax == "vanilla" else layer.softmax_offset if softmax == "learnable" else torch.zeros(HEADS)
     options = {"core_attention_bias_type": kind, "core_attention_bias": table if "scale" in kind else None}
-    for run in (layer, build(layer, args=tensors, kwargs=options)):
+    for run in (layer, deploy(layer, args=tensors, kwargs=options)):
         torch.testing.assert_close(run(*tensors, **options), reference(*tensors, lambda b, i, j: j <= i, bias, sink))
 
 
@@ -175,3 +175,31 @@ def test_interleaved_and_partial_rotation():
 def test_a_mask_is_never_ignored(options, message):
     with pytest.raises(TurbineError, match=message):
         attention()(*inputs(3, 3), **options)
+
+
+def test_padding_on_the_left():
+    query, key, value = inputs(1, 5)
+    masks = torch.zeros(2, 1, 1, 1, dtype=torch.bool), (torch.arange(5) < 2).expand(2, 1, 1, 5)
+    actual = attention(attn_mask_type="padding_causal_bottom_right")(query, key, value, masks)
+    torch.testing.assert_close(actual, reference(query, key, value, lambda b, i, j: j >= 2))
+
+
+def test_rotary_positions_follow_a_layout_given_to_forward():
+    layer, x, angles = randomized(nn.MultiheadAttention(16, 4)), torch.randn(3, 2, 16), nn.RotaryPositionEmbedding(4)(3)
+    actual = layer(x.transpose(0, 1), qkv_format="bshd", rotary_pos_emb=[angles, angles])
+    torch.testing.assert_close(actual.transpose(0, 1), layer(x, rotary_pos_emb=angles))
+
+
+def test_a_packed_decoder_with_any_number_of_sequences(deploy):
+    options = {"self_attn_mask_type": "padding_causal", "enc_dec_attn_mask_type": "padding", "attn_input_format": "thd"}
+    packed, single = (nn.TransformerLayer(8, 8, 2, layer_type="decoder", **each).eval() for each in (options, {}))
+    single.load_state_dict(randomized(packed).state_dict())
+    model = Call(
+        lambda self, x, y, a, b: self.layer(x, encoder_output=y, cu_seqlens_q=a, cu_seqlens_kv=b), layer=packed
+    )
+    x, y, count = torch.randn(6, 8), torch.randn(7, 8), {0: torch.export.Dim("boundaries", min=2)}
+    run = deploy(model, x, y, torch.arange(4), torch.arange(4), dynamic_shapes=((None, None, count, count),))
+    for lengths in ([[6], [7]], [[2, 4], [5, 2]]):
+        pairs = zip(x.split(lengths[0]), y.split(lengths[1]), strict=True)
+        expected = torch.cat([single(a[:, None], encoder_output=b[:, None])[:, 0] for a, b in pairs])
+        torch.testing.assert_close(run(x, y, *(torch.tensor([0, *each]).cumsum(0) for each in lengths)), expected)

@@ -89,7 +89,7 @@ def set_by_loading(layer):
 @pytest.mark.parametrize(
     "prepare", [set_by_hand, set_by_training, set_by_loading, lambda layer: calibrated(layer, torch.randn(4, 32))]
 )
-def test_scales_are_used_and_exported_wherever_they_were_set(build, tmp_path, prepare):
+def test_scales_are_used_and_exported_wherever_they_were_set(deploy, tmp_path, prepare):
     layer, x = prepare(linear()), torch.randn(5, 32) * 3
     with tte.autocast():
         exported = aot.export(layer, x)
@@ -101,7 +101,7 @@ def test_scales_are_used_and_exported_wherever_they_were_set(build, tmp_path, pr
     assert torch.equal(fp8(x), expected)
     layer.input_scale.fill_(5)
     exported.compile(tmp_path / "m.vmfb")
-    for run in (tte.load(tmp_path / "m.vmfb"), build(fp8, x)):
+    for run in (tte.load(tmp_path / "m.vmfb"), deploy(fp8, x)):
         torch.testing.assert_close(run(x), expected)
         assert not run.manifest.tensors
 
@@ -124,11 +124,11 @@ def test_a_new_parameter_file_brings_new_scales(tmp_path, for_good):
 
 @pytest.mark.parametrize("for_good", [False, True])
 @pytest.mark.parametrize("options", [{"amax_history_len": 4}, {}, {"amax_compute_algo": "most_recent", "margin": 1}])
-def test_live_scales_keep_updating_in_the_artifact(build, for_good, options):
+def test_live_scales_keep_updating_in_the_artifact(deploy, for_good, options):
     live = DelayedScaling(update_in_eval=True, **options)
     layer = tte.quantize(linear(), live) if for_good else linear()
     with tte.autocast(recipe=live):
-        run = build(layer, torch.ones(3, 32))
+        run = deploy(layer, torch.ones(3, 32))
         for call in range(20):
             x = torch.randn(3, 32) * (100 if call in (3, 4, 12) else 0.01 if call in (9, 10) else 1)
             assert relative_error(run(x), layer(x)) < 1e-6
@@ -158,3 +158,42 @@ def test_casts_leave_scales_and_plain_weights_clear_them():
     torch.testing.assert_close(layer.bfloat16().input_scale, scale, rtol=0, atol=0)
     layer.load_state_dict(torch.nn.Linear(32, 16).state_dict(), strict=True)
     assert (layer.input_scale, layer.weight_scale, layer.input_amax_history.sum()) == (1, 1, 0)
+
+
+def test_tracers_see_scales_that_were_set_in_place():
+    layer, x = set_by_hand(linear()), torch.randn(3, 32) * 9
+    torch.compiler.reset()
+    with tte.autocast():
+        traced = (
+            torch.export.export(layer, (x,)).module()(x),
+            torch.compile(layer, fullgraph=True, backend="aot_eager")(x),
+        )
+    with tte.autocast(recipe=DELAYED):
+        assert all(torch.equal(each, layer(x)) for each in traced)
+
+
+def test_the_meta_device_keeps_the_choice_of_scales_and_leaves_none_behind(tmp_path):
+    layer, x = calibrated(linear(), torch.randn(4, 32)), torch.randn(3, 32) * 9
+    save_file(layer.state_dict(), tmp_path / "m.safetensors")
+    empty = copy.deepcopy(layer).to("meta")
+    with tte.autocast():
+        aot.export(empty, x, external_params=True).compile(tmp_path / "m.vmfb")
+        assert_same(tte.load(tmp_path / "m.vmfb", tmp_path / "m.safetensors"), layer, x)
+    empty.to_empty(device="cpu")
+    assert (empty.input_scale, empty.weight_scale, empty.grad_amax_history.sum()) == (1, 1, 0)
+
+
+def test_activation_checkpointing_repeats_the_step():
+    def block(layer, x):
+        with tte.autocast(recipe=DELAYED):
+            return layer(x).sin()
+
+    plain = linear().train()
+    checkpointed = copy.deepcopy(plain)
+    for size in (1, 10, 1):
+        x = torch.randn(8, 32) * size
+        with torch.enable_grad():
+            block(plain, x).sum().backward()
+            torch.utils.checkpoint.checkpoint(block, checkpointed, x, use_reentrant=False).sum().backward()
+    assert torch.equal(plain.weight.grad, checkpointed.weight.grad)
+    torch.testing.assert_close(plain.state_dict(), checkpointed.state_dict(), rtol=0, atol=0)

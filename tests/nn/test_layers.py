@@ -100,7 +100,7 @@ ACTIVATIONS["clamped_swiglu"] = lambda x: (
 
 
 @pytest.mark.parametrize("name", ACTIVATIONS)
-def test_each_activation(build, name):
+def test_each_activation(deploy, name):
     parameters = {"limit": 0.5} if name == "clamped_swiglu" else None
     layer, x = randomized(nn.LayerNormMLP(6, 10, activation=name, activation_params=parameters)), torch.randn(2, 3, 6)
     hidden = (
@@ -109,7 +109,7 @@ def test_each_activation(build, name):
     )
     expected = ACTIVATIONS[name](hidden) @ layer.fc2_weight.T + layer.fc2_bias
     torch.testing.assert_close(layer(x), expected)
-    torch.testing.assert_close(build(layer, x)(x), expected)
+    torch.testing.assert_close(deploy(layer, x)(x), expected)
 
 
 def test_grouped_linear_with_an_empty_group():
@@ -211,12 +211,12 @@ def prepared(layer, recipe):
 
 @pytest.mark.parametrize("recipe", RECIPES)
 @pytest.mark.parametrize("layer", LAYERS)
-def test_every_layer_and_recipe_compiles(build, layer, recipe):
+def test_every_layer_and_recipe_compiles(deploy, layer, recipe):
     model = prepared(layer, recipe)
     fp8 = tte.quantize(model, RECIPES[recipe])
     with tte.autocast(recipe=RECIPES[recipe]):
-        run = build(model, torch.ones(5, 2, WIDTH), dynamic_shapes=_dynamic(model))
-    assert run.manifest.kernels["matmul"] >= 1
+        run = deploy(model, torch.ones(5, 2, WIDTH), dynamic_shapes=_dynamic(model))
+    assert run.manifest.runtime != "iree" or run.manifest.kernels["matmul"] >= 1
     close = []
     for length in (1, 2, 3, 4, 5, 6, 7):
         x = torch.randn(length, 2, WIDTH)

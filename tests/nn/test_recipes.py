@@ -69,14 +69,14 @@ def test_forward_and_backward_follow_the_definition(name):
 
 @pytest.mark.parametrize("how", ["autocast", "autocast, external", "quantize", "quantize, external"])
 @pytest.mark.parametrize("name", DEFINITIONS)
-def test_the_kernel_follows_the_definition(build, name, how):
+def test_the_artifact_follows_the_definition(deploy, name, how):
     chosen, x_block, weight_block, power = DEFINITIONS[name]
     layer = randomized(tte.nn.Linear(150, 131))
     is_tiled = x_block == (128, 128)
     options = {"external_params": "external" in how, "dynamic_shapes": None if is_tiled else ({0: Dim("rows", min=1)},)}
     with tte.autocast("autocast" in how, recipe=chosen):
-        run = build(tte.quantize(layer, chosen) if "quantize" in how else layer, torch.ones(133, 150), **options)
-    assert run.manifest.kernels["matmul"] == 1
+        run = deploy(tte.quantize(layer, chosen) if "quantize" in how else layer, torch.ones(133, 150), **options)
+    assert run.manifest.runtime != "iree" or run.manifest.kernels["matmul"] == 1
     for rows in (133,) if is_tiled else (1, 3, 133):
         x = torch.randn(rows, 150) * torch.logspace(-2, 2, 150)
         expected = rounded(x, x_block, power) @ rounded(layer.weight, weight_block, power).T + layer.bias

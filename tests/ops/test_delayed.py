@@ -41,7 +41,7 @@ LAYOUTS = {
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("version", ["module", "v1", "v2"])
-def test_compiled_state_tracks_eager(build, version, layout):
+def test_compiled_state_tracks_eager(deploy, version, layout):
     def forward(self, x):
         scale = ops.update_delayed_scale(x, *LAYOUTS[layout](self))
         values = ops.dequantize(ops.quantize(x, scale), scale)
@@ -50,7 +50,7 @@ def test_compiled_state_tracks_eager(build, version, layout):
     model = Call(forward, history=torch.ones(4), scale=torch.ones(()), table=torch.zeros(4, 4), scales=torch.ones(3))
     x = torch.randn(2, 5)
     if version == "module":
-        run = build(model, x)
+        run = deploy(model, x)
     else:
         with (
             config.patch(enable_auto_functionalized_v2=version == "v2"),
@@ -59,7 +59,7 @@ def test_compiled_state_tracks_eager(build, version, layout):
             program = torch.export.export(copy.deepcopy(model), (x,)).run_decompositions()
         wrapper = {"v1": "auto_functionalized", "v2": "auto_functionalized_v2"}[version]
         assert wrapper in {getattr(node.target, "__name__", None) for node in program.graph.nodes}
-        run = build(program)
+        run = deploy(program)
     for magnitude in (1, 100, 0.01, 0, 5, 1, 1, 1, 1):
         x = torch.randn(2, 5) * magnitude
         torch.testing.assert_close(run(x), model(x), rtol=0, atol=0)

@@ -28,10 +28,13 @@ def round_trip(x, dtype):
 
 
 @pytest.fixture(scope="module", params=FORMATS, ids=str)
-def implementations(request, build):
+def implementations(request, deploy):
     dtype = request.param
     model = Call(lambda x: round_trip(x, dtype))
-    return dtype, (model, build(model, torch.ones(2, 3), dynamic_shapes=(({0: Dim("m", min=1), 1: Dim("n", min=1)},),)))
+    return dtype, (
+        model,
+        deploy(model, torch.ones(2, 3), dynamic_shapes=(({0: Dim("m", min=1), 1: Dim("n", min=1)},),)),
+    )
 
 
 @given(x=matrices)
@@ -45,10 +48,10 @@ def test_dynamic_codes_match_numpy_bit_for_bit(implementations, x):
 
 
 @pytest.mark.parametrize("dtype", FORMATS, ids=str)
-def test_ties_subnormals_overflow_and_nan(build, dtype):
+def test_ties_subnormals_overflow_and_nan(deploy, dtype):
     x = torch.from_numpy(awkward_values(dtype))
     model = Call(lambda x, scale: ops.quantize(x, scale, dtype=dtype))
-    for run in (model, build(model, x, torch.ones(()))):
+    for run in (model, deploy(model, x, torch.ones(()))):
         for scale in (1.0, 0.3):
             codes = run(x, torch.tensor(scale))
             assert codes.dtype == dtype
@@ -56,15 +59,15 @@ def test_ties_subnormals_overflow_and_nan(build, dtype):
 
 
 @pytest.mark.parametrize("dtype", FORMATS, ids=str)
-def test_every_code_dequantizes_exactly(build, dtype):
+def test_every_code_dequantizes_exactly(deploy, dtype):
     codes = torch.arange(256, dtype=torch.uint8).view(dtype)
-    run = build(Call(lambda codes: ops.dequantize(codes, torch.tensor(2.0))), codes)
+    run = deploy(Call(lambda codes: ops.dequantize(codes, torch.tensor(2.0))), codes)
     assert_same_bits(run(codes), np.arange(256, dtype=np.uint8).view(NUMPY_FORMATS[dtype]).astype(np.float32) * 2)
 
 
 @pytest.mark.parametrize("power_of_two", [False, True])
 @pytest.mark.parametrize("block", [(4,), (3, 4), (0, 0), (0, 1)])
-def test_ragged_blocks(build, block, power_of_two):
+def test_ragged_blocks(deploy, block, power_of_two):
     x = torch.randn(7, 10) * torch.logspace(-3, 3, 10)
     x[0, :4], x[1, :4] = torch.tensor([448, 1, 17, 2**-10]) * 8, 0  # a scale that is already a power of two, and none
 
@@ -74,7 +77,7 @@ def test_ragged_blocks(build, block, power_of_two):
 
     expected = reference_values(x, block, power_of_two=power_of_two)
     assert_same_bits(blocked(x), expected)
-    assert_same_bits(build(Call(blocked), x)(x), expected)
+    assert_same_bits(deploy(Call(blocked), x)(x), expected)
 
 
 def test_ops_follow_the_rules_of_torch_library():

@@ -47,7 +47,7 @@ def tensors_in(folder):
 
 
 @pytest.mark.parametrize("preset", ["FP8", "FP8_DYNAMIC", "FP8_BLOCK", "MXFP8", "MXFP8A16"])
-def test_checkpoints_of_the_compressed_tensors_library(build, tmp_path, preset):
+def test_checkpoints_of_the_compressed_tensors_library(deploy, tmp_path, preset):
     write_with_compressed_tensors(tmp_path, preset, max_shard_size="100KB" if preset == "FP8" else "1GB")
     assert (tmp_path / "model.safetensors.index.json").exists() == (preset == "FP8")
     model, saved = tte.from_pretrained(tmp_path), tensors_in(tmp_path)
@@ -63,8 +63,8 @@ def test_checkpoints_of_the_compressed_tensors_library(build, tmp_path, preset):
     # The library decompresses MX weights to bfloat16, which holds them exactly.
     theirs.model.register_forward_pre_hook(lambda module, _: module.float() and None)
     expected = theirs(IDS).logits
-    run = build(model, IDS)
-    assert run.manifest.kernels["matmul"] == 8
+    run = deploy(model, IDS)
+    assert run.manifest.runtime != "iree" or run.manifest.kernels["matmul"] == 8
     for each in (model, run):
         assert relative_error(each(IDS).logits, expected) < 1e-3
 
@@ -183,15 +183,15 @@ LAYOUTS = {
 
 
 @pytest.mark.parametrize("name", LAYOUTS)
-def test_published_layouts(build, tmp_path, name):
+def test_published_layouts(deploy, tmp_path, name):
     options, rounded = LAYOUTS[name]
     values = write_by_hand(tmp_path, **options)
     model = tte.from_pretrained(tmp_path)
     assert sum(isinstance(layer, QuantizedLinear) for layer in model.modules()) == 7
     layer, x = model.get_submodule(LAYER), torch.randn(7, 200)
     assert_same_bits(layer.weight, values)
-    run = build(layer, x)
-    assert run.manifest.kernels["matmul"] == 1
+    run = deploy(layer, x)
+    assert run.manifest.runtime != "iree" or run.manifest.kernels["matmul"] == 1
     for each in (layer, run, layer.train(), layer):
         assert relative_error(each(x), rounded(x).double() @ values.double().T) < 1e-6
 
@@ -223,3 +223,16 @@ def test_what_cannot_be_applied_is_refused_by_name(tmp_path, change, message):
 def test_an_ordinary_model_from_the_hub():
     name = "sentence-transformers/all-MiniLM-L6-v2"
     assert torch.equal(tte.from_pretrained(name)(IDS)[0], transformers.AutoModel.from_pretrained(name)(IDS)[0])
+
+
+def test_codes_without_a_config_are_never_read_as_values(tmp_path):
+    tte.quantize(llama()).save_pretrained(tmp_path)
+    with pytest.raises(TurbineError, match="no quantization config"):
+        tte.from_pretrained(tmp_path)
+
+
+def test_a_checkpoint_whose_names_transformers_changes(tmp_path):
+    values = write_by_hand(tmp_path, **LAYOUTS["fine-grained"][0])
+    tensors = {name.removeprefix("model."): tensor.clone() for name, tensor in tensors_in(tmp_path).items()}
+    save_file(tensors, tmp_path / "model.safetensors", {"format": "pt"})
+    assert_same_bits(tte.from_pretrained(tmp_path).get_submodule(LAYER).weight, values)

@@ -205,3 +205,18 @@ def test_gradients_pass_through_fixed_codes():
         layer(x).sum().backward()
     torch.testing.assert_close(x.grad, layer.weight.sum(0).expand(3, 8))
     assert layer.bias.grad.tolist() == [3] * 4
+
+
+def test_hooks_and_extra_buffers_belong_to_the_copy():
+    class Watching(nn.Sequential):
+        def note(self, *_):
+            self.seen = True
+
+    model = Watching(nn.Linear(2, 2))
+    model[0].register_forward_hook(model.note)
+    model[0].register_buffer("extra", torch.ones(1))
+    result = tte.quantize(model)
+    result(torch.ones(2))
+    assert (hasattr(model, "seen"), result.seen, "0.extra" in result.state_dict()) == (False, True, True)
+    with pytest.raises(TurbineError, match="cannot be tied"):
+        result[0].weight = model[0].weight

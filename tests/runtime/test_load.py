@@ -45,9 +45,9 @@ class Rich(nn.Module):
 
 
 @pytest.fixture(scope="module")
-def rich(build):
+def rich(deploy):
     x = torch.ones(4)
-    return build(Rich(), x, kwargs={"factor": 3, "extras": {"a": [x], "b": x}})
+    return deploy(Rich(), x, kwargs={"factor": 3, "extras": {"a": [x], "b": x}})
 
 
 def test_signature_and_structure_are_the_models_own(rich):
@@ -94,7 +94,7 @@ def test_a_wrong_call_names_the_argument(rich, args, kwargs, message):
         rich(*args, **kwargs)
 
 
-def test_each_dtype_goes_in_and_comes_out(build):
+def test_each_dtype_goes_in_and_comes_out(deploy):
     dtypes = [torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64]
     dtypes += [torch.float16, torch.bfloat16, torch.float32, torch.float64]
     inputs = [torch.tensor([0, 1, 100, 120]).to(dtype) for dtype in dtypes]
@@ -102,13 +102,13 @@ def test_each_dtype_goes_in_and_comes_out(build):
     def forward(*inputs):
         return [(x + x, x[1].clone()) for x in inputs], inputs[-1] + 1e-12, (inputs[1] * 2).float()
 
-    actual, expected = build(Call(forward), *inputs)(*inputs), forward(*inputs)
+    actual, expected = deploy(Call(forward), *inputs)(*inputs), forward(*inputs)
     torch.testing.assert_close(actual, expected, rtol=0, atol=0)
 
 
-def test_any_memory_layout_is_read_rightly(build):
+def test_any_memory_layout_is_read_rightly(deploy):
     model = mlp()
-    run = build(model, torch.ones(6, 8))
+    run = deploy(model, torch.ones(6, 8))
     frozen = torch.randn(6, 8).numpy()
     frozen.flags.writeable = False
     layouts = [torch.randn(8, 6).T, torch.randn(49)[1:].view(6, 8), torch.randn(8).expand(6, 8), frozen, frozen[::-1]]
@@ -117,8 +117,8 @@ def test_any_memory_layout_is_read_rightly(build):
         np.testing.assert_allclose(run(x), expected, atol=1e-6)
 
 
-def test_results_are_independent_and_outlive_the_model(build):
-    run = build(Call(lambda x: (x.clone(), x + 1, x + 1)), torch.ones(32))
+def test_results_are_independent_and_outlive_the_model(deploy):
+    run = deploy(Call(lambda x: (x.clone(), x + 1, x + 1)), torch.ones(32))
     x = torch.zeros(32)
     same, first, second = run(x)
     same += 5

@@ -106,6 +106,20 @@ class ExportOutput:
         output.keep()
         return output if save_to is None else None
 
+    def save_onnx(
+        self, path: str | os.PathLike[str], *, runtime: str = "onnxruntime", opset: int | None = None
+    ) -> None:
+        """Writes the program as standard ONNX.
+
+        Args:
+            path: The file. External data goes to the same name with `.data` added.
+            runtime: `onnxruntime` or `tensorrt`, which need different spellings of FP8.
+            opset: By default 24 for onnxruntime and 21 for TensorRT.
+        """
+        from turbine_te.backends.onnx.writer import save_onnx  # onnxscript takes a second to import
+
+        save_onnx(self.program, Path(path), runtime, opset)
+
     @cached_property
     def _portable(self) -> BuiltModule:
         built = build_module(self.program, None, self.session.context)

@@ -2,9 +2,8 @@
 
 import inspect
 import itertools
-import logging
-from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import sympy
@@ -16,6 +15,7 @@ from turbine_te.dynamo.equivalence import covers, shapes_hold
 from turbine_te.dynamo.examples import Examples, Place
 from turbine_te.dynamo.from_exported import ambient_autocast, read_exported
 from turbine_te.dynamo.hidden_state import refuse_hidden_state, watching
+from turbine_te.dynamo.logs import quietly
 from turbine_te.dynamo.model_state import enter_tensors, lent
 from turbine_te.dynamo.program import STORED, EntryPoint, Function
 from turbine_te.dynamo.proofs import drop_proven_assertions
@@ -83,7 +83,7 @@ class ModuleCapture:
         if self._sizes != cautious:
             # An automatic axis of size 1 may be one that broadcasts, and then it must stay 1.
             try:
-                with _quietly():
+                with quietly():
                     traced = self._trace({})
                 if self._admits_example(traced[0]):
                     return traced
@@ -161,7 +161,7 @@ class ModuleCapture:
             fixed = small_sizes.fixed_axes(sizes, pattern)
             places = {_place(general, axis): fixed[axis.symbol] for axis in sizes.axes if axis.symbol in fixed}
             try:
-                with _quietly():
+                with quietly():
                     special, _ = self._trace(places, f"{self._name}${len(served)}")  # type: ignore[arg-type]
             except TurbineError as error:
                 cause = type(error.__cause__ or error).__name__
@@ -188,14 +188,3 @@ def _place(function: Function, axis: Axis) -> Place | None:
     """Where an axis is among the example tensors, which leave out the integer inputs."""
     tensors_before = sum(isinstance(node.meta["val"], torch.Tensor) for node in function.inputs[: axis.input])
     return None if axis.axis is None else (tensors_before, axis.axis)
-
-
-@contextmanager
-def _quietly() -> Iterator[None]:
-    """A trace that may well fail must not fill the user's terminal with torch's logs."""
-    level = logging.root.manager.disable
-    logging.disable(logging.CRITICAL)
-    try:
-        yield
-    finally:
-        logging.disable(level)

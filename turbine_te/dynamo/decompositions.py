@@ -9,6 +9,7 @@ from torch import Tensor
 from torch._decomp import _core_aten_decompositions_post_autograd, get_decompositions
 from torch._ops import OpOverload
 from torch.fx.experimental.symbolic_shapes import guard_or_false, statically_known_true
+from torch.utils._pytree import tree_map_only
 
 aten = torch.ops.aten
 
@@ -156,6 +157,14 @@ def _without_wrapping(op: OpOverload, x: Tensor, dim: int, index: Tensor, *args:
     return _torch_rules()[op](x, dim, torch.where(index < 0, x.shape[dim] if x.ndim else 1, index), *args, **kwargs)
 
 
+def _along_no_axis(op: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """torch lets a tensor with no axes pass for one with axis 0, and the back ends do not."""
+    if x.ndim:
+        return _torch_rules()[op](x, *args, **kwargs) if op in _torch_rules() else NotImplemented
+    result = op(*tree_map_only(Tensor, lambda each: each.reshape(-1), (x, *args)), **kwargs)
+    return tree_map_only(Tensor, lambda each: each.reshape(()), result)
+
+
 def _literal(value: Tensor) -> Any:
     return NotImplemented if isinstance(value, torch._subclasses.FakeTensor) else _spell_out(value)
 
@@ -167,7 +176,12 @@ def _spell_out(value: Tensor) -> Tensor:
     return torch.cat([torch.full((1,), number, dtype=value.dtype) for number in numbers]).reshape(value.shape)
 
 
+_ALONG_AN_AXIS = (
+    *(aten.sum.dim_IntList, aten.mean.dim, aten.prod.dim_int, aten.any.dim, aten.any.dims, aten.cumsum.default),
+    *(aten._softmax.default, aten._log_softmax.default, aten.topk.default, aten.scatter_add.default),
+)
 _RULES: dict[Any, Callable[..., Any]] = {
+    **{op: partial(_along_no_axis, op) for op in _ALONG_AN_AXIS},
     aten.matmul.default: _matmul,
     aten.mm.default: _mm,
     aten.addmm.default: _addmm,

@@ -1,6 +1,8 @@
 """A program's manifest."""
 
+import re
 from collections.abc import Collection
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -12,6 +14,7 @@ from turbine_te.dynamo.program import STORED, Function, Program
 from turbine_te.dynamo.sizes import SYMBOLIC, expression, static
 from turbine_te.runtime import manifest
 from turbine_te.runtime.arrays import dtype_name
+from turbine_te.runtime.requirements import OPERATIONS
 
 
 def describe(program: Program, read_at_load: Collection[str] = ()) -> manifest.Manifest:
@@ -36,15 +39,38 @@ def describe(program: Program, read_at_load: Collection[str] = ()) -> manifest.M
     return manifest.Manifest(entry_points, tensors)
 
 
+def portable_requirements(function: Function) -> list[Any]:
+    """The conditions on sizes that the runtime can evaluate by itself, as nested lists, each with its message."""
+    axes = {axis.symbol: ["size", axis.input, axis.axis] for axis in function.sizes.axes}
+
+    def spell(formula: Any) -> Any:
+        if formula in axes or formula.is_Integer:
+            return axes.get(formula) or int(formula)
+        if type(formula).__name__ not in OPERATIONS:
+            raise NotImplementedError
+        return [type(formula).__name__, *map(spell, formula.args)]
+
+    found = []
+    for requirement in function.sizes.requirements():
+        with suppress(NotImplementedError):  # the graph checks it all the same
+            found.append([spell(requirement.condition), requirement.message])
+    return found
+
+
 def _variant(function: Function) -> manifest.Variant:
     results, updates, _ = function.outputs
     variable = [result for result in results if isinstance(result, (Node, *SYMBOLIC))]
     leaves = (signature.Variable if isinstance(result, (Node, *SYMBOLIC)) else result for result in results)
+    result = signature.describe(function.result_spec, leaves)
+    names = [
+        re.sub(r"^output(?:\.(\w+)|\['(\w+)'\])", r"\1\2", name)
+        for name in signature.paths(result, "output", constants=False)
+    ]
     return manifest.Variant(
         function=function.name,
         inputs=[_spec(function, *each) for each in zip(function.input_names, function.inputs, strict=True)],
-        outputs=[_spec(function, f"output{index}", result) for index, result in enumerate(variable)],
-        result=signature.describe(function.result_spec, leaves),
+        outputs=[_spec(function, *each) for each in zip(names, variable, strict=True)],
+        result=result,
         ranges={dimension.name: [dimension.lower, dimension.upper] for dimension in function.sizes.dimensions.values()},
         mutated_inputs=[function.inputs.index(old) for old, _ in updates if STORED not in old.meta],
     )

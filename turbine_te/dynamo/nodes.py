@@ -2,7 +2,7 @@
 
 import inspect
 import re
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -12,7 +12,9 @@ from torch._ops import OpOverload
 from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
+from turbine_te.dynamo.program import Function
 from turbine_te.dynamo.sizes import SYMBOLIC, expression
+from turbine_te.errors import ExportError
 from turbine_te.ops.registry import BODIES
 
 aten = torch.ops.aten
@@ -70,6 +72,40 @@ def ancestors(nodes: Iterable[Node]) -> set[Node]:
             found.add(node)
             pending += node.all_input_nodes
     return found
+
+
+def symbols_read_by(node: Node) -> list[Any]:
+    """The symbols that stand for a value read from a tensor. A boolean's is an integer, which is 1 for True."""
+    number = node.meta["val"]
+    formula = number.node._expr
+    return [
+        each
+        for each in (formula.lhs if isinstance(number, torch.SymBool) else formula, expression(number))
+        if each.is_Symbol
+    ]
+
+
+def sizes_defined_by(node: Node) -> Iterator[tuple[Any, int]]:
+    """The symbols in a node's shape with their axes. A data-dependent one is read from the first tensor that has it."""
+    for example in (node.meta.get("val"), *node.meta.get("same_as", ())):
+        for axis, size in enumerate(example.shape if isinstance(example, torch.Tensor) else ()):
+            if isinstance(size, torch.SymInt) and expression(size).is_Symbol:
+                yield expression(size), axis
+
+
+def refuse_unsupported(functions: Iterable[Function], is_supported: Callable[[Node], bool]) -> None:
+    """Reports all the ops that a back end lacks at once."""
+    found: dict[str, str | None] = {}
+    for node in (node for function in functions for node in function.graph.nodes):
+        if node.op == "call_function" and not is_supported(node):
+            wrapped = node.args[0] if node.args and isinstance(node.args[0], OpOverload) else node.target
+            found.setdefault(str(wrapped), source_line(node))
+    if found:
+        listed = "".join(f"\n    {op}" + (f" at {source}" if source else "") for op, source in found.items())
+        raise ExportError(
+            f"the model uses ops that cannot be compiled:{listed}",
+            remedy="write those lines with other ops, or move them out of the exported model",
+        )
 
 
 def remove_dead_nodes(graph: Graph) -> None:

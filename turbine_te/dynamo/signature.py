@@ -51,10 +51,10 @@ def describe_arguments(
             strict=True,
         )
     )
-    paths = [path for name, tree in trees.items() for path in _paths(tree, name)]
+    leaf_paths = [path for name, tree in trees.items() for path in paths(tree, name)]
     if forward is None:
         count = len(positional.children)
-        return [Argument(name, place < count, tree) for place, (name, tree) in enumerate(trees.items())], paths
+        return [Argument(name, place < count, tree) for place, (name, tree) in enumerate(trees.items())], leaf_paths
 
     arguments: list[Argument] = []
     parameters: Mapping[str, inspect.Parameter] = forward.parameters
@@ -68,14 +68,14 @@ def describe_arguments(
             optional = parameter.default is not parameter.empty and (tree is None or tree.kind == "constant")
             default = plain_constant(parameter.default) if optional else None
             arguments.append(Argument(name, parameter.kind is not parameter.KEYWORD_ONLY, tree, optional, default))
-    return arguments + [Argument(name, False, tree) for name, tree in trees.items()], paths
+    return arguments + [Argument(name, False, tree) for name, tree in trees.items()], leaf_paths
 
 
-def _paths(tree: Tree, path: str) -> Iterator[str]:
-    if tree.kind in ("value", "constant"):
+def paths(tree: Tree, path: str, *, constants: bool = True) -> Iterator[str]:
+    if tree.kind == "value" or (constants and tree.kind == "constant"):
         yield path
     for index, child in enumerate(tree.children):
-        yield from _paths(child, child_path(tree, path, index))
+        yield from paths(child, child_path(tree, path, index), constants=constants)
 
 
 def _are_keys(keys: Any, count: int) -> bool:

@@ -33,6 +33,10 @@ def static(size: Any) -> int | None:
     return int(value) if value.is_number else None
 
 
+def uncomputable(formula: sympy.Basic) -> ExportError:
+    return ExportError(f"the size or number {formula} cannot be computed at run time", remedy="compute it with tensors")
+
+
 @dataclass(frozen=True)
 class Axis:
     """A dynamic axis of an input or, without an axis, a dynamic integer."""

@@ -1,11 +1,15 @@
 """`autocast`, which switches FP8 on for the layers that run inside it."""
 
 import threading
+import weakref
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+import torch
 
 from turbine_te.nn.arguments import refuse_unsupported
-from turbine_te.recipe import Recipe, check_recipe
+from turbine_te.recipe import DelayedScaling, Recipe, check_recipe
 
 
 class _Ambient(threading.local):
@@ -17,6 +21,7 @@ class _Ambient(threading.local):
 
 
 ambient = _Ambient()
+scale_holders: weakref.WeakSet[Any] = weakref.WeakSet()  # every layer that may have delayed scales
 
 
 @contextmanager
@@ -33,6 +38,10 @@ def autocast(
     """
     check_recipe(recipe)
     refuse_unsupported("autocast", {"amax_reduction_group": amax_reduction_group})
+    if enabled and not torch.compiler.is_compiling() and (recipe is None or isinstance(recipe, DelayedScaling)):
+        # Scales may have been set in place, which a layer that is about to be traced could not see.
+        for layer in list(scale_holders):
+            layer.inspect_scales()
     outer = ambient.enabled, ambient.calibrating, ambient.recipe
     ambient.enabled, ambient.calibrating, ambient.recipe = enabled, calibrating, recipe
     try:

@@ -1,14 +1,14 @@
 """The base of layers that hold matrix products: their weights, their scales, and the choice of precision."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from typing import Any, Self, cast
 
 import torch
 from torch import Tensor, nn
 
 from turbine_te.errors import ExportError, UsageError
-from turbine_te.nn.context import ambient
+from turbine_te.nn.context import ambient, scale_holders
 from turbine_te.nn.extra_state import read_extra_state
 from turbine_te.nn.layer import Device, Initializer, Layer
 from turbine_te.nn.product import E4M3, DelayedState, Plan, fp8_product, quantized
@@ -32,12 +32,18 @@ class Product:
     # A tracer cannot read the buffers, so what they held at the last look is kept here.
     has_scales: bool = False
     unset: tuple[str, ...] = ()
+    last_used: dict[str, Tensor] = field(default_factory=dict)  # by operand, for activation checkpointing
 
 
 class Fp8Layer(Layer):
     def __init__(self) -> None:
         super().__init__()
         self.products: list[Product] = []
+        scale_holders.add(self)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        scale_holders.add(self)
 
     def add_product(
         self,
@@ -70,6 +76,8 @@ class Fp8Layer(Layer):
         if x.ndim == 0 or x.shape[-1] != weight.shape[1]:
             raise UsageError(f"{type(self).__name__} takes {weight.shape[1]} features, but got shape {list(x.shape)}")
         under_autocast = x.device.type != "meta" and torch.is_autocast_enabled(x.device.type)
+        if not x.is_floating_point():
+            raise UsageError(f"{type(self).__name__} takes floating-point inputs, but got {x.dtype}")
         if x.dtype != weight.dtype and product.recipe is None and not under_autocast:
             raise UsageError(f"the input is {x.dtype}, but the parameters of {type(self).__name__} are {weight.dtype}")
 
@@ -128,11 +136,28 @@ class Fp8Layer(Layer):
                 continue  # a tracer's stand-ins
             known = {each: state for each, state in states.items() if not state.scale.is_meta}
             product.unset = tuple(each for each, state in known.items() if state.scale == 1 and not state.history.any())
-            product.has_scales = len(product.unset) < len(known)
+            product.has_scales = len(product.unset) < len(known) if known else product.has_scales
 
     def train(self, mode: bool = True) -> Self:
         self.inspect_scales()
         return super().train(mode)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """Memory that takes the place of a meta tensor holds anything, which must not pass for trained scales."""
+        were_meta = {name for name, buffer in self._buffers.items() if buffer is not None and buffer.is_meta}
+        super()._apply(fn, recurse)
+        for product in self.products:
+            for name in were_meta & _unset_scales(product, "meta").keys():
+                self._buffers[name] = torch.full_like(cast(Tensor, self._buffers[name]), name.endswith("_scale"))
+        self.inspect_scales()
+        return self
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if isinstance(value, nn.Parameter) and any(
+            name in each.weights and each.recipe for each in vars(self).get("products", ())
+        ):
+            raise UsageError(f"'{name}' holds FP8 codes, and cannot be tied to or replaced by a parameter")
+        super().__setattr__(name, value)
 
     def _recipe(self, product: Product) -> Recipe | None:
         if product.recipe is not None:
@@ -164,11 +189,22 @@ class Fp8Layer(Layer):
                 remedy="calibrate: run typical inputs under turbine_te.autocast(calibrating=True), or pass calibrate= "
                 "to turbine_te.quantize. After setting scales by hand, call .eval()",
             )
-        input_scale = self._state(product, "input", recipe).use(x, recipe, update=update)
+        input_scale = self._delayed_scale(product, "input", x, recipe, update=update)
         if is_fixed:
             return Plan(recipe, dtype, input_scale, weight_scale, None, update)
-        weight_scale = self._state(product, "weight", recipe).use(weight, recipe, update=update)
+        weight_scale = self._delayed_scale(product, "weight", weight, recipe, update=update)
         return Plan(recipe, dtype, input_scale, weight_scale, self._state(product, "grad", recipe), update)
+
+    def _delayed_scale(
+        self, product: Product, operand: str, values: Tensor, recipe: DelayedScaling, *, update: bool
+    ) -> Tensor:
+        state = self._state(product, operand, recipe)
+        if not update or torch.compiler.is_compiling():
+            return state.use(values, recipe, update=update)
+        # A forward pass inside a backward one is a recomputation, which must repeat the step and not take another.
+        if torch._C._current_graph_task_id() == -1 or operand not in product.last_used:
+            product.last_used[operand] = state.use(values, recipe, update=True)
+        return product.last_used[operand]
 
     def _calibrate(self, product: Product, x: Tensor, weight: Tensor, recipe: Recipe | None) -> None:
         if isinstance(recipe, DelayedScaling):  # the others have nothing to record

@@ -38,7 +38,7 @@ def describe_tokens(
         if boundaries is None:
             raise UsageError("the thd format needs cu_seqlens_q and cu_seqlens_kv")
         boundaries = boundaries.long()
-        sequence = (position[..., None] >= boundaries[1:-1]).sum(-1)
+        sequence = ((position[..., None] >= boundaries) & (boundaries < boundaries[-1])).sum(-1).clamp(min=1) - 1
         start = boundaries[sequence]
         return Tokens(position - start, boundaries[sequence + 1] - start, position < boundaries[-1], sequence)
     if padding is not None:
@@ -51,7 +51,7 @@ def describe_tokens(
             got = f"{padding.dtype} of shape {list(padding.shape)}"
             raise UsageError(f"a padding mask must be boolean [batch, 1, 1, {count}], True at padding, but got {got}")
         is_real = ~padding[:, 0, 0]
-        return Tokens(position, is_real.sum(-1, keepdim=True), is_real)
+        return Tokens(is_real.cumsum(-1) - 1, is_real.sum(-1, keepdim=True), is_real)  # padding may be on either side
     if boundaries is not None:
         length = (boundaries[1:] - boundaries[:-1])[:, None]
         return Tokens(position, length, position < length)

@@ -144,9 +144,10 @@ class MultiheadAttention(Layer):
             query = projected.unflatten(-1, (self.heads, self.channels))
             key, value = self._split(self.key_value(encoder_output), [self.groups, self.groups])
 
-        angles = rotary_pos_emb if isinstance(rotary_pos_emb, tuple) else (rotary_pos_emb, rotary_pos_emb)
-        query = self._position(query, self.q_norm, angles[0], options.get("cu_seqlens_q"))
-        key = self._position(key, self.k_norm, angles[1], options.get("cu_seqlens_kv"))
+        angles = rotary_pos_emb if isinstance(rotary_pos_emb, tuple | list) else (rotary_pos_emb, rotary_pos_emb)
+        layout = options.get("qkv_format") or self.qkv_format
+        query = self._position(query, self.q_norm, angles[0], layout, options.get("cu_seqlens_q"))
+        key = self._position(key, self.k_norm, angles[1], layout, options.get("cu_seqlens_kv"))
         context = self.core_attention(
             query, key, value, attention_mask, attn_mask_type=attn_mask_type, window_size=window_size, **options
         )
@@ -161,20 +162,22 @@ class MultiheadAttention(Layer):
         parts = projected.unflatten(-1, (groups, sum(heads) // groups, self.channels))
         return [part.flatten(-3, -2) for part in parts.split([count // groups for count in heads], -2)]
 
-    def _position(self, x: Tensor, norm: nn.Module | None, angles: Tensor | None, boundaries: Tensor | None) -> Tensor:
+    def _position(
+        self, x: Tensor, norm: nn.Module | None, angles: Tensor | None, layout: str, boundaries: Tensor | None
+    ) -> Tensor:
         if norm is not None and self.qk_norm_before_rope:
             x = norm(x)
         if angles is not None:
-            x = rotate(x, self._angles_for(x, angles, boundaries), interleaved=self.rotary_pos_interleaved)
+            x = rotate(x, self._angles_for(x, angles, layout, boundaries), interleaved=self.rotary_pos_interleaved)
         return norm(x) if norm is not None and not self.qk_norm_before_rope else x
 
-    def _angles_for(self, x: Tensor, angles: Tensor, boundaries: Tensor | None) -> Tensor:
-        if self.qkv_format == "thd":
+    def _angles_for(self, x: Tensor, angles: Tensor, layout: str, boundaries: Tensor | None) -> Tensor:
+        if layout == "thd":
             tokens = describe_tokens(x.shape[0], None, boundaries, packed=True, device=x.device)
             return angles[(tokens.position * tokens.is_real)[0], 0]  # type: ignore[operator]
-        length = x.shape[self.qkv_format.index("s")]
+        length = x.shape[layout.index("s")]
         if angles.ndim != 4 or angles.shape[0] < length or angles.shape[-1] > self.channels:
             raise UsageError(
                 f"rotary_pos_emb of shape {list(angles.shape)} does not cover {length} positions of a head"
             )
-        return angles[:length] if self.qkv_format == "sbhd" else angles[:length].transpose(0, 1)
+        return angles[:length] if layout == "sbhd" else angles[:length].transpose(0, 1)

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from turbine_te.errors import UsageError
 from turbine_te.nn.arguments import check_choice, refuse_unsupported
 from turbine_te.nn.layer import Device, Initializer, Layer
-from turbine_te.nn.masks import Masks, Window
+from turbine_te.nn.masks import MASK_TYPES, Masks, Window
 from turbine_te.nn.mlp import LayerNormMLP
 from turbine_te.nn.multihead import MultiheadAttention
 from turbine_te.nn.norms import NORMS
@@ -68,6 +68,7 @@ class TransformerLayer(Layer):
         attention = {name: options.pop(name) for name in _ATTENTION_OPTIONS if name in options}
         refuse_unsupported("TransformerLayer", options)
         check_choice("layer_type", layer_type, ("encoder", "decoder"))
+        check_choice("enc_dec_attn_mask_type", enc_dec_attn_mask_type, MASK_TYPES)
         from_norm = apply_residual_connection_post_layernorm
         if parallel_attention_mlp and (layer_type == "decoder" or from_norm or output_layernorm):
             raise UsageError(
@@ -132,8 +133,13 @@ class TransformerLayer(Layer):
         is_first_microbatch: bool | None = None,
         **options: Any,
     ) -> Tensor:
-        """Further keywords, such as `rotary_pos_emb`, go to the self attention."""
-        x = hidden_states
+        """Further keywords, such as `rotary_pos_emb`, go to the self attention. A decoder's `cu_seqlens_kv` are those
+        of `encoder_output`.
+        """
+        x, lengths = hidden_states, {}
+        if self.inter_attention is not None and options.get("cu_seqlens_q") is not None:
+            lengths = {name: options.get(name) for name in ("cu_seqlens_q", "cu_seqlens_kv")}
+            options["cu_seqlens_kv"] = options["cu_seqlens_q"]
         attended = self.self_attention(x, attention_mask, None, self_attn_mask_type, window_size, **options)
         if self.inter_attention is None and (encoder_output is not None or enc_dec_attn_mask is not None):
             raise UsageError("encoder_output and enc_dec_attn_mask need layer_type='decoder'")
@@ -142,7 +148,7 @@ class TransformerLayer(Layer):
         x = self._add(x, attended)
         if self.inter_attention is not None:
             cross = self.inter_attention(
-                x, enc_dec_attn_mask, encoder_output, enc_dec_attn_mask_type, enc_dec_window_size
+                x, enc_dec_attn_mask, encoder_output, enc_dec_attn_mask_type, enc_dec_window_size, **lengths
             )
             x = self._add(x, cross)
         x = self._add(x, self.layernorm_mlp(x))

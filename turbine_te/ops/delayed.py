@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from turbine_te.errors import UsageError
+from turbine_te.errors import ExportError, UsageError
 from turbine_te.ops import blocks
 from turbine_te.ops.quantize import E4M3, check_format, scale_for
 from turbine_te.ops.registry import mutating_op
@@ -17,6 +17,11 @@ def _advance(
     most_recent: bool = False,
     dtype: torch.dtype | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
+    if torch.onnx.is_in_onnx_export():
+        raise ExportError(
+            "the model updates its delayed scales, and torch.onnx.export would silently drop that state",
+            remedy="use turbine_te.aot.export(...).save_onnx(...), or freeze the scales with .eval()",
+        )
     dtype = dtype or E4M3  # torch's functionalization would pass any other default on as a number
     check_format(dtype)
     if amax_history.ndim != 1 or not amax_history.numel() or scale.numel() != 1:

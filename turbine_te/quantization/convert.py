@@ -64,17 +64,17 @@ def quantize(
 
 def _is_quantizable(layer: nn.Module) -> bool:
     if isinstance(layer, Fp8Layer):
-        return all(product.recipe is None for product in layer.products)
+        return all(name in layer._parameters for product in layer.products for name in product.weights)
     is_attention = type(layer).forward is nn.MultiheadAttention.forward and "forward" not in vars(layer)
     return is_attention or linear_weight(layer) is not None
 
 
 def _choose(model: nn.Module, skip: Sequence[str] | str | None) -> list[nn.Module]:
     named = {name: layer for name, layer in model.named_modules(remove_duplicate=False) if _is_quantizable(layer)}
-    skipped = set()
-    if skip is None and hasattr(type(model), "get_output_embeddings"):
-        skipped.add(cast(Any, model).get_output_embeddings())
-    elif skip is None:
+    skipped: set[nn.Module] = set()
+    if skip is None:
+        owners: list[Any] = [each for each in model.modules() if hasattr(type(each), "get_output_embeddings")]
+        skipped.update(owner.get_output_embeddings() for owner in owners)
         skipped.update(layer for name, layer in named.items() if name.rpartition(".")[2] == "lm_head")
     for pattern in [skip] if isinstance(skip, str) else skip or ():
         found = [layer for name, layer in named.items() if matches(pattern, name)]
@@ -98,10 +98,13 @@ def _copy_with_stand_ins(model: _Model, chosen: Sequence[nn.Module]) -> tuple[_M
             memo[id(value)] = value.detach().clone()
     for layer in chosen:
         if isinstance(layer, nn.MultiheadAttention):
-            memo[id(layer)] = _in_place_of(layer, QuantizedMultiheadAttention(layer))
+            memo[id(layer)] = QuantizedMultiheadAttention(layer)
         elif (weight := linear_weight(layer)) is not None:
-            memo[id(layer)] = _in_place_of(layer, QuantizedLinear.around(weight, cast(Any, layer.bias)))
+            memo[id(layer)] = QuantizedLinear.around(weight, cast(Any, layer.bias))
+    replaced = [layer for layer in chosen if id(layer) in memo]
     result = copy.deepcopy(model, memo)
+    for layer in replaced:
+        _take_over(layer, memo[id(layer)], memo)
     for module in result.modules():
         # Their fused eager paths would go around the new layers.
         if isinstance(module, nn.TransformerEncoderLayer):
@@ -111,16 +114,31 @@ def _copy_with_stand_ins(model: _Model, chosen: Sequence[nn.Module]) -> tuple[_M
     return result, [memo[id(layer)] for layer in chosen]
 
 
-def _in_place_of(layer: nn.Module, new: nn.Module) -> nn.Module:
+def _take_over(layer: nn.Module, new: nn.Module, memo: dict[int, Any]) -> None:
+    """Gives a stand-in the hooks and extras that a deep copy of the layer would have."""
     for key, hook in layer._forward_pre_hooks.items():
         # Pruning and weight norm only compute the weight, which is now fixed.
         if not type(hook).__module__.startswith("torch.nn.utils"):
-            new.register_forward_pre_hook(hook, with_kwargs=key in layer._forward_pre_hooks_with_kwargs)
+            new.register_forward_pre_hook(
+                copy.deepcopy(hook, memo), with_kwargs=key in layer._forward_pre_hooks_with_kwargs
+            )
     for key, hook in layer._forward_hooks.items():
-        new.register_forward_hook(hook, with_kwargs=key in layer._forward_hooks_with_kwargs)
+        new.register_forward_hook(copy.deepcopy(hook, memo), with_kwargs=key in layer._forward_hooks_with_kwargs)
     if isinstance(new, QuantizedLinear):
-        vars(new).update({name: value for name, value in vars(layer).items() if not hasattr(new, name)})
-    return new.train(layer.training)
+        new.is_transposed = not isinstance(layer, nn.Linear)
+        new._non_persistent_buffers_set |= layer._non_persistent_buffers_set
+        for own, theirs in (
+            (vars(new), vars(layer)),
+            (new._buffers, layer._buffers),
+            (new._parameters, layer._parameters),
+        ):
+            extras: dict[str, Any] = {
+                name: value
+                for name, value in theirs.items()
+                if not hasattr(new, name) and not name.startswith("weight")
+            }
+            own.update(copy.deepcopy(extras, memo))
+    new.train(layer.training)
 
 
 def _calibrate(model: nn.Module, layers: Sequence[Fp8Layer], recipe: DelayedScaling, inputs: Iterable[Any]) -> None:

@@ -126,7 +126,13 @@ def _modelopt(fields: _Fields) -> Layout:
     recipe = recipes[fields.take("quant_algo", None, list(recipes))]
     fields.take("group_size", None, [None, *(recipe.weights.block or ())])
     layout = Layout(_all_but(fields.names("exclude_modules", "ignore"), recipe))
-    fields.finish("producer", "config_groups")  # the groups restate quant_algo for other loaders
+    # The groups restate quant_algo for other loaders.
+    for group in (fields.part("config_groups") or _Fields({}, "config_groups")).parts():
+        if inputs := group.part("input_activations"):
+            is_dynamic = recipe.activations is not None and recipe.activations.source == "dynamic"
+            inputs.take("dynamic", is_dynamic, [is_dynamic] if recipe.activations is _WHOLE else [False, True])
+        group.finish("weights", "targets")
+    fields.finish("producer")
     return layout
 
 

@@ -15,6 +15,7 @@ class QuantizedLinear(Linear):
     """Its `state_dict` holds the codes as `weight`, beside `weight_scale`."""
 
     value_dtype: torch.dtype
+    is_transposed = False  # it stands in for a layer whose weight is `[in, out]`
 
     @classmethod
     def around(cls, weight: Tensor, bias: Tensor | None) -> Self:
@@ -37,7 +38,8 @@ class QuantizedLinear(Linear):
         recipe = self.products[0].recipe
         if recipe is None:
             return cast(Tensor, self._parameters["weight"])
-        return ops.dequantize(self.codes, cast(Tensor, self.weight_scale), recipe.weights.block, self.value_dtype)
+        values = ops.dequantize(self.codes, cast(Tensor, self.weight_scale), recipe.weights.block, self.value_dtype)
+        return values.T if self.is_transposed else values
 
     def forward(self, input: Tensor, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]  # named as in nn.Linear
         return super().forward(input, *args, **kwargs)

@@ -17,6 +17,7 @@ from turbine_te.quantization.layouts import Layout, read_layout
 from turbine_te.quantization.linear import QuantizedLinear, linear_weight
 from turbine_te.recipe import CheckpointRecipe
 
+_INDEX = "model.safetensors.index.json"
 _LAYER_PARTS = ("weight", "bias")
 
 
@@ -42,11 +43,18 @@ def from_pretrained(name_or_folder: str | os.PathLike[str], *, dtype: torch.dtyp
         raise ArtifactError(f"'{source}' is a {config.architectures[0]}, which transformers does not have")
     settings, side_file = vars(config).pop("quantization_config", None), _read_json(source, "hf_quant_config.json")
     if settings is None and side_file is None:
+        has_safetensors = _find(source, "model.safetensors") or _find(source, _INDEX)
+        if has_safetensors and any(tensor.dtype == E4M3 for tensor in _read_tensors(source).values()):
+            raise ArtifactError(
+                f"'{source}' has FP8 weights, but no quantization config that says how they are scaled",
+                remedy="if turbine_te saved it, build and quantize the model in the same way, and call load_state_dict",
+            )
         return model_class.from_pretrained(source, dtype=dtype or "auto").eval()  # type: ignore[attr-defined]
 
     layout, tensors = read_layout(settings, side_file), _read_tensors(source)
     dtype = dtype or config.dtype or torch.float32
     layers = _take_fp8_layers(tensors, dtype)
+    by_address = {tensors[f"{name}.weight"].data_ptr(): name for name in layers}
     model, report = model_class.from_pretrained(  # type: ignore[attr-defined]
         None, config=config, state_dict=tensors, dtype=dtype, output_loading_info=True
     )
@@ -54,8 +62,14 @@ def from_pretrained(name_or_folder: str | os.PathLike[str], *, dtype: torch.dtyp
         raise ArtifactError(f"'{source}' lacks the tensors {', '.join(sorted(report['missing_keys']))}")
     if unused := sorted(key for key in report["unexpected_keys"] if "scale" in key):
         raise ArtifactError(f"'{source}' has scales that are not supported: {', '.join(unused[:4])}")
+    # transformers renames the tensors of some models, so each placeholder is followed to its layer.
+    homes = {
+        by_address.get(layer.weight.data_ptr()): name
+        for name, layer in model.named_modules()
+        if isinstance(layer, nn.Linear)
+    }
     for name, parts in layers.items():
-        _install(model, name, parts, layout)
+        _install(model, name, homes.get(name, name), parts, layout)
     if model.can_generate() and (generation := _read_json(source, "generation_config.json")) is not None:
         model.generation_config = transformers.GenerationConfig.from_dict(generation)
     model.config.name_or_path = source
@@ -78,7 +92,7 @@ def _read_json(source: str, name: str) -> Any:
 
 
 def _read_tensors(source: str) -> dict[str, Tensor]:
-    index = _read_json(source, "model.safetensors.index.json")
+    index = _read_json(source, _INDEX)
     tensors: dict[str, Tensor] = {}
     for name in sorted(set(index["weight_map"].values())) if index else ["model.safetensors"]:
         path = _find(source, name)
@@ -109,9 +123,9 @@ def _take_fp8_layers(tensors: dict[str, Tensor], dtype: torch.dtype) -> dict[str
     return layers
 
 
-def _install(model: nn.Module, name: str, parts: dict[str, Tensor], layout: Layout) -> None:
+def _install(model: nn.Module, name: str, home: str, parts: dict[str, Tensor], layout: Layout) -> None:
     try:
-        layer = model.get_submodule(name)
+        layer = model.get_submodule(home)
     except AttributeError:
         layer = nn.Identity()
     weight, kind = linear_weight(layer), type(layer).__name__
@@ -119,7 +133,7 @@ def _install(model: nn.Module, name: str, parts: dict[str, Tensor], layout: Layo
         raise ArtifactError(
             f"'{name}' is FP8 in the checkpoint, but {type(model).__name__} has no nn.Linear of that name"
         )
-    recipe = layout.recipe_of(name, kind)
+    recipe = layout.recipe_of(name, kind) or layout.recipe_of(home, kind)
     if recipe is None:
         raise ArtifactError(f"'{name}' is FP8 in the checkpoint, but its quantization config leaves that layer out")
 
@@ -132,7 +146,7 @@ def _install(model: nn.Module, name: str, parts: dict[str, Tensor], layout: Layo
             raise ArtifactError(f"'{name}.{part}' has no place under the checkpoint's quantization config")
     new = QuantizedLinear.around(weight, layer.bias)
     new.hold_codes(new.products[0], recipe, codes, scale, input_scale)
-    model.set_submodule(name, new)
+    model.set_submodule(home, new)
 
 
 def _weight_scale_shape(codes: Tensor, recipe: CheckpointRecipe) -> list[int] | None:
@@ -151,7 +165,7 @@ def _scale(layer: str, parts: dict[str, Tensor], names: tuple[str, ...], shape: 
         scale = scale.view(torch.float8_e8m0fnu).float()
     if (
         not scale.is_floating_point()
-        or not (scale.float().isfinite() & (scale.float() > 0 if shape is None else True)).all()
+        or not (scale.float().isfinite() & (scale.float() > 0 if shape is None else scale.float() >= 0)).all()
     ):
         raise ArtifactError(f"'{layer}.{name}' is not a finite, positive scale")
     return scale if shape is None and scale.ndim < 2 else scale.reshape(shape or ())

@@ -2,7 +2,6 @@
 
 import mmap
 import os
-import re
 import threading
 from collections.abc import Sequence
 from functools import cache
@@ -13,28 +12,23 @@ import iree.runtime as rt
 import numpy as np
 from iree.runtime._binding import create_hal_driver
 
-from turbine_te.errors import ArtifactError, InputError, TurbineError, UsageError
+from turbine_te.errors import ArtifactError, TurbineError
 from turbine_te.runtime import machine
 from turbine_te.runtime.arrays import Array, as_bytes, numpy_dtype
 from turbine_te.runtime.loans import expect_back, lend_for_life
 from turbine_te.runtime.manifest import (
-    END_OF_CHECK,
     MANIFEST_KEY,
     RESET_FUNCTION,
-    SIZE_CHECK,
-    VALUE_CHECK,
     Manifest,
     Variant,
 )
 from turbine_te.runtime.parameters import ParameterFile
+from turbine_te.runtime.session import NUMBERS, explained, needless_parameters
 
 MAX_THREADS = 64  # the most workers that one IREE executor has
 _ALIGNMENT = 64  # compiled code assumes it of every buffer
 _MEMORY = int(rt.MemoryType.DEVICE_LOCAL) | int(rt.MemoryType.HOST_VISIBLE)
 _USAGE = int(rt.BufferUsage.DEFAULT) | int(rt.BufferUsage.MAPPING)
-_FAILED_CHECK = re.compile(
-    f"({re.escape(SIZE_CHECK)}|{re.escape(VALUE_CHECK)})(.*){re.escape(END_OF_CHECK)}", re.DOTALL
-)
 _ELEMENT_TYPES = {
     "bool": "BOOL_8",
     "bfloat16": "BFLOAT_16",
@@ -47,13 +41,7 @@ _ELEMENT_TYPES = {
 _flags_lock = threading.Lock()
 
 
-class SizeError(InputError):
-    """A function refused the sizes of its inputs."""
-
-
 class IreeSession:
-    """One instance of a module, with its own state."""
-
     def __init__(self, path: Path, params: Path | None, threads: int) -> None:
         instance, module = _instance(), _map_module(path)
         lend_for_life(self, module.stashed_flatbuffer_blob)
@@ -83,7 +71,6 @@ class IreeSession:
         self._invoke(self._reset, rt.VmVariantList(0), rt.VmVariantList(0))
 
     def call(self, variant: Variant, values: Sequence[Any]) -> list[Any]:
-        """Arrays that the function mutates are updated in place."""
         inputs, outputs = rt.VmVariantList(len(values)), rt.VmVariantList(len(variant.outputs))
         lent = []
         for spec, value in zip(variant.inputs, values, strict=True):
@@ -102,7 +89,7 @@ class IreeSession:
         results: list[Any] = []
         for index, spec in enumerate(variant.outputs):
             if spec.shape is None:
-                results.append({"int": int, "float": float, "bool": bool}[spec.dtype](outputs.get_variant(index)))
+                results.append(NUMBERS[spec.dtype](outputs.get_variant(index)))
                 continue
             view = outputs.get_as_object(index, rt.HalBufferView)
             dtype = numpy_dtype(spec.dtype)
@@ -134,9 +121,7 @@ class IreeSession:
             with self._lock:
                 self._context.invoke(function, inputs, outputs)
         except (RuntimeError, ValueError, IndexError) as error:
-            if failed := _FAILED_CHECK.search(str(error)):
-                raise (SizeError if failed[1] == SIZE_CHECK else InputError)(failed[2]) from None
-            raise TurbineError(f"the module failed while running: {error}") from error
+            raise explained(error) from None
 
 
 @cache
@@ -176,9 +161,7 @@ def _open_parameters(manifest: Manifest, module: Path, params: Path | None) -> P
     needed = [tensor for tensor in manifest.tensors if tensor.external]
     if not needed:
         if params is not None:
-            raise UsageError(
-                f"params= was given, but '{module}' reads no parameter file", remedy="export with external_params=True"
-            )
+            raise needless_parameters(module)
         return None
     beside = module.with_suffix(".irpa")
     if params is None and not beside.exists():

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from dataclasses import asdict, dataclass, field
+from pathlib import Path
 from typing import Any, Literal
 
 from turbine_te.errors import ArtifactError
@@ -12,6 +13,7 @@ FORMAT_VERSION = 1
 MANIFEST_KEY = "turbine_te.manifest"
 RESET_FUNCTION = "turbine_te$reset"  # every module has it, so its attributes also carry the manifest
 PARAMETER_SCOPE = "model"
+NEXT_SUFFIX = ".next"  # names the ONNX output that holds the new value of an input
 # A failed check's message stands between these, inside whatever the engine adds to it.
 SIZE_CHECK, VALUE_CHECK, END_OF_CHECK = "[size] ", "[value] ", " [end]"
 
@@ -57,6 +59,11 @@ class Variant:
     result: Tree
     ranges: dict[str, list[int | None]]
     mutated_inputs: list[int]
+    # For ONNX: conditions on sizes with their messages, the stored tensor behind each initializer that stands for
+    # one, and the state inputs whose outputs may be bound to the same memory.
+    requirements: list[Any] = field(default_factory=list)
+    tensor_names: dict[str, str] = field(default_factory=dict)
+    in_place: list[str] = field(default_factory=list)
 
 
 @dataclass
@@ -85,6 +92,8 @@ class Manifest:
     architecture: str | None = None
     cpu_features: list[str] = field(default_factory=list)
     kernels: dict[str, int] = field(default_factory=dict)  # calls of each kind of tuned kernel
+    runtime: str = "iree"
+    folded: list[str] = field(default_factory=list)  # external parameters that an ONNX file holds in another form
 
     def to_json(self) -> str:
         return json.dumps({"version": FORMAT_VERSION, **asdict(self)}, separators=(",", ":"))
@@ -103,6 +112,11 @@ class Manifest:
             f"the module has format {version}, and this release reads up to {FORMAT_VERSION}",
             remedy="upgrade turbine_te",
         )
+
+
+def onnx_paths(path: Path, count: int) -> list[Path]:
+    """The file of each variant of each entry point, in order."""
+    return [path, *(path.with_suffix(f".{number}{path.suffix}") for number in range(1, count))]
 
 
 def _tree(children: list[Any], **fields: Any) -> Tree:

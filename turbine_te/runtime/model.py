@@ -3,7 +3,7 @@
 import operator
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +11,9 @@ import numpy as np
 
 from turbine_te.errors import InputError, UsageError
 from turbine_te.runtime import arrays, machine, structure
-from turbine_te.runtime.iree_session import MAX_THREADS, IreeSession, SizeError
+from turbine_te.runtime.iree_session import MAX_THREADS, IreeSession
 from turbine_te.runtime.manifest import EntryPoint, Manifest, ValueSpec, Variant
+from turbine_te.runtime.session import Session, SizeError
 
 
 def load(
@@ -21,16 +22,25 @@ def load(
     """Loads a compiled module as a callable with the model's own signature.
 
     Args:
-        path: A `.vmfb` file. It is native code: load only what you would run as a program.
+        path: An `.onnx` file, or a `.vmfb` file. That is native code: load only what you would run as a program.
         params: An `.irpa` or `.safetensors` file, for a module exported with `external_params=True`. By default
-            it is the `.irpa` file beside the module.
+            they come from the file that was written beside it.
         threads: How many cores to use. By default, all that the process is allowed.
     """
     if threads is None:
         threads = min(machine.allowed_cores(), MAX_THREADS)
     if not isinstance(threads, int) or not 1 <= threads <= MAX_THREADS:
         raise UsageError(f"threads must be an integer from 1 to {MAX_THREADS}, but got {threads!r}")
-    return LoadedModel(IreeSession(Path(path), None if params is None else Path(params), threads), threads)
+    engine = _onnx_engine() if Path(path).suffix.lower() == ".onnx" else IreeSession
+    return LoadedModel(engine(Path(path), None if params is None else Path(params), threads), threads)
+
+
+def _onnx_engine() -> Callable[[Path, Path | None, int], Session]:
+    try:
+        from turbine_te.runtime.onnx_session import OnnxSession
+    except ModuleNotFoundError as error:
+        raise UsageError(f"running an ONNX file needs {error.name}", remedy="install turbine-te[onnx]") from error
+    return OnnxSession
 
 
 class LoadedModel:
@@ -39,7 +49,7 @@ class LoadedModel:
     State carries over from call to call. Calls from several threads take turns.
     """
 
-    def __init__(self, session: IreeSession, threads: int) -> None:
+    def __init__(self, session: Session, threads: int) -> None:
         self._session = session
         self.manifest: Manifest = session.manifest
         self.threads = threads
@@ -68,7 +78,7 @@ RESERVED_NAMES = ("manifest", "reset", "threads")  # an entry point of that name
 
 
 class _Caller:
-    def __init__(self, session: IreeSession, entry: EntryPoint) -> None:
+    def __init__(self, session: Session, entry: EntryPoint) -> None:
         self._session, self._entry = session, entry
         self._takes_tensors = any(spec.shape is not None for spec in entry.variants[0].inputs)
         self.__signature__ = structure.python_signature(entry.arguments)

@@ -53,8 +53,8 @@ class ParameterFile:
     def __init__(self, path: Path, needed: Sequence[StoredSpec]) -> None:
         if path.suffix not in (".irpa", ".safetensors"):
             raise ArtifactError(f"the parameter file '{path}' must be an .irpa or a .safetensors file")
-        self._read_once: list[rt.ParameterIndexEntry] = []
         self._index = rt.ParameterIndex()
+        self._found: list[tuple[StoredSpec, rt.ParameterIndexEntry]] = []
         entries = self._read_entries(path)
         problems = []
         for spec in needed:
@@ -71,21 +71,28 @@ class ParameterFile:
     def provider(self) -> rt.ParameterProvider:
         return self._index.create_provider(scope=PARAMETER_SCOPE)
 
+    def arrays(self) -> dict[str, Array]:
+        """A copy of each tensor, by its key."""
+        return {
+            spec.names[0]: _content(entry).view(numpy_dtype(spec.dtype)).reshape(spec.shape)
+            for spec, entry in self._found
+        }
+
     def release_repacked(self) -> None:
         """Drops the pages of weights that now live in the kernels' layout; they would double the resident memory."""
-        for entry in self._read_once if hasattr(mmap, "MADV_DONTNEED") else ():
+        read_once = [entry for spec, entry in self._found if spec.repacked and entry.is_file]
+        for entry in read_once if hasattr(mmap, "MADV_DONTNEED") else ():
             address = np.asarray(entry.file_view).ctypes.data
             start, length = ctypes.c_void_p(address - address % mmap.PAGESIZE), ctypes.c_size_t(entry.length)
             ctypes.CDLL(None).madvise(start, length, mmap.MADV_DONTNEED)
 
     def _add(self, spec: StoredSpec, entry: rt.ParameterIndexEntry) -> None:
+        self._found.append((spec, entry))
         if entry.is_splat:
             self._index.add_splat(spec.names[0], np.frombuffer(entry.splat_pattern, np.uint8), entry.length)
             return
         handle, offset = entry.file_storage
         self._index.add_from_file_handle(spec.names[0], handle, entry.length, offset=offset)
-        if spec.repacked:
-            self._read_once.append(entry)
 
     def _read_entries(self, path: Path) -> dict[str, _Entry]:
         self._file_index = index = rt.ParameterIndex()
@@ -102,6 +109,11 @@ class ParameterFile:
                 }
         except (ValueError, RuntimeError, LookupError, TypeError, safetensors.SafetensorError) as error:
             raise ArtifactError(f"'{path}' cannot be read as a {path.suffix} file: {error}") from error
+
+
+def _content(entry: rt.ParameterIndexEntry) -> Array:
+    pattern = np.frombuffer(entry.splat_pattern if entry.is_splat else entry.file_view, np.uint8)
+    return np.resize(pattern, entry.length)
 
 
 def _describe(entry: rt.ParameterIndexEntry) -> _Entry:
@@ -122,7 +134,7 @@ def _mismatch(spec: StoredSpec, found: Mapping[str, _Entry]) -> str | None:
             return f"'{name}' is {entry.dtype} of shape {entry.shape}; expected {expected}"
         if entry.stored.length != length:
             return f"'{name}' has {entry.stored.length} bytes; expected {length}, for {expected}"
-    first, *others = (np.asarray(entry.stored.file_view) for entry in found.values()) if len(found) > 1 else [None]
-    if any(not np.array_equal(first, other) for other in others):  # type: ignore[arg-type]
+    contents = [_content(entry.stored) for entry in found.values()] if len(found) > 1 else []
+    if any(not np.array_equal(contents[0], other) for other in contents[1:]):
         return f"{' and '.join(map(repr, found))} differ, but they were one tied tensor at export"
     return None

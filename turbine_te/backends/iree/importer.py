@@ -17,7 +17,7 @@ from torch.fx.node import map_aggregate, map_arg
 from turbine_te.backends.iree import syntax
 from turbine_te.backends.iree.kernel_calls import call_kernel
 from turbine_te.backends.iree.scalars import Scalars, constant, create
-from turbine_te.dynamo.nodes import VALUE_READS, source_line, value_of
+from turbine_te.dynamo.nodes import VALUE_READS, sizes_defined_by, source_line, symbols_read_by, value_of
 from turbine_te.dynamo.program import Function
 from turbine_te.dynamo.sizes import SYMBOLIC, expression, static
 from turbine_te.errors import ExportError
@@ -36,26 +36,10 @@ def returned(function: Function) -> list[Any]:
     return [*variable, *(new for _, new in updates), *([status] if status else [])]
 
 
-def refuse_unsupported(functions: Sequence[Function], context: ir.Context) -> None:
-    """Reports all the ops that have no lowering at once."""
-    context.dialects["torch"]
-    found: dict[str, str | None] = {}
-    for function in functions:
-        for node in function.graph.nodes:
-            if node.op == "call_function" and node.target not in _OWN and not _is_registered(node.target, context):
-                wrapped = node.args[0] if node.args and isinstance(node.args[0], OpOverload) else node.target
-                found.setdefault(str(wrapped), source_line(node))
-    if found:
-        listed = "".join(f"\n    {op}" + (f" at {source}" if source else "") for op, source in found.items())
-        raise ExportError(
-            f"the model uses ops that cannot be compiled:{listed}",
-            remedy="write those lines with other ops, or move them out of the exported model",
-        )
-
-
-def _is_registered(target: Any, context: ir.Context) -> bool:
-    name = f"torch.{target}".removesuffix(".default")
-    return isinstance(target, OpOverload) and bool(context.is_registered_operation(name))
+def is_supported(context: ir.Context, node: Node) -> bool:
+    context.dialects["torch"]  # loads it
+    name = f"torch.{node.target}".removesuffix(".default")
+    return node.target in _OWN or (isinstance(node.target, OpOverload) and bool(context.is_registered_operation(name)))
 
 
 class _Types(ContextCache):  # type: ignore[misc]
@@ -120,7 +104,8 @@ class FunctionImporter(GraphNodeImporter):  # type: ignore[misc]
                 node.args = (args[0], *map_arg(args[1:], partial(self._materialized, node)))
             node.args, node.kwargs = map_aggregate((node.args, node.kwargs), partial(self._as_node, node))
             self._import_torch_op_overload(location, node)
-        self._learn_sizes(node)
+        for symbol, axis in sizes_defined_by(node):
+            self._scalars.sources.setdefault(symbol, partial(self._size, node, axis))
 
     def _materialized(self, user: Node, source: Node) -> Node:
         """IREE writes in place even while the same dispatch reads the destination, so a source is computed first."""
@@ -165,19 +150,10 @@ class FunctionImporter(GraphNodeImporter):  # type: ignore[misc]
             value = create(
                 f"arith.{'extf' if wanted == 'f64' else 'extsi' if source.dtype.is_signed else 'extui'}", wanted, value
             )
-        formula = number.node._expr
-        if isinstance(number, torch.SymBool):  # it is spelled as a comparison of an integer with 1
-            formula, value = formula.lhs, create("arith.extui", "i64", value)
-        for each in (formula, expression(number)):
-            if each.is_Symbol:
-                self._scalars.sources.setdefault(each, lambda: value)
-
-    def _learn_sizes(self, node: Node) -> None:
-        """A data-dependent size is read from the first tensor that has it."""
-        for example in (node.meta.get("val"), *node.meta.get("same_as", ())):
-            for axis, size in enumerate(example.shape if isinstance(example, torch.Tensor) else ()):
-                if isinstance(size, torch.SymInt) and expression(size).is_Symbol:
-                    self._scalars.sources.setdefault(expression(size), partial(self._size, node, axis))
+        if isinstance(number, torch.SymBool):
+            value = create("arith.extui", "i64", value)
+        for symbol in symbols_read_by(node):
+            self._scalars.sources.setdefault(symbol, lambda: value)
 
     def _size(self, node: Node, axis: int | None) -> ir.Value:
         if axis is None:

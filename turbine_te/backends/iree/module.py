@@ -4,6 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
@@ -12,12 +13,13 @@ from iree.compiler import ir
 from turbine_te.backends.iree import entry_points
 from turbine_te.backends.iree.compiler import Origins
 from turbine_te.backends.iree.entry_points import global_symbol
-from turbine_te.backends.iree.importer import FunctionImporter, refuse_unsupported
+from turbine_te.backends.iree.importer import FunctionImporter, is_supported
 from turbine_te.backends.iree.kernel_calls import call_kernel, use_kernels
 from turbine_te.backends.iree.lowerings import lowerings
 from turbine_te.backends.iree.syntax import builtin_type, quote
 from turbine_te.backends.iree.targets import Target
 from turbine_te.dynamo.describe import describe
+from turbine_te.dynamo.nodes import refuse_unsupported
 from turbine_te.dynamo.passes.fold_constants import fold_constants
 from turbine_te.dynamo.passes.simplify import simplify
 from turbine_te.dynamo.program import STORED, Program
@@ -42,12 +44,12 @@ def build_module(program: Program, target: Target | None, context: ir.Context) -
     if target:
         for function in program.functions:
             use_kernels(function, target.isa)
-    prepare, prepared = fold_constants(program)
+    prepare, prepared, _ = fold_constants(program)
     functions = [*program.functions, *([prepare] if prepared else [])]
     for function in functions:
         apply_rules(function, lowerings())
         simplify(function)
-    refuse_unsupported(functions, context)
+    refuse_unsupported(functions, partial(is_supported, context))
 
     calls = [
         node.args[0] for each in functions for node in each.graph.find_nodes(op="call_function", target=call_kernel)

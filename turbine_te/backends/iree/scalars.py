@@ -8,7 +8,7 @@ import sympy
 from iree.compiler import ir
 from iree.compiler.dialects import arith
 
-from turbine_te.errors import ExportError
+from turbine_te.dynamo.sizes import uncomputable
 
 _CHAINS = {
     "Add": ("addi", "addf"),
@@ -110,9 +110,7 @@ class Scalars:
                 return chosen
             case "OpaqueUnaryFn_sqrt" | "OpaqueUnaryFn_log" | "OpaqueUnaryFn_log2" | "OpaqueUnaryFn_exp":
                 return create(f"math.{kind.rpartition('_')[2]}", "f64", self.as_float(args[0]))
-        raise ExportError(
-            f"the size or number {formula} cannot be computed at run time", remedy="compute it with tensors"
-        )
+        raise uncomputable(formula)
 
     def _promoted(self, formulas: Any) -> list[ir.Value]:
         values = [self(formula) for formula in formulas]

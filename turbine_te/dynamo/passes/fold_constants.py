@@ -4,7 +4,7 @@ With embedded weights it is done now. With external ones it goes to a function t
 """
 
 from collections.abc import Hashable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch._subclasses import FakeTensorMode
@@ -19,19 +19,26 @@ from turbine_te.dynamo.sizes import SYMBOLIC, InputSizes
 FOLD = "fold"  # in a node's meta: compute it ahead of time if it is constant
 
 
-def fold_constants(program: Program) -> tuple[Function, list[str]]:
-    """Returns the function to run at load, and the keys under which others read its results."""
-    folder = _Folder(program)
+class Folded(NamedTuple):
+    prepare: Function  # to run at load
+    prepared: list[str]  # the keys under which other functions read its results
+    sources: set[str]  # the stored tensors that went into what was computed now
+
+
+def fold_constants(program: Program, *, at_load: bool = True) -> Folded:
+    """Without `at_load`, external weights are folded now too."""
+    folder = _Folder(program, at_load)
     for function in program.functions:
         folder.fold(function)
     folder.prepare.graph.output(None)
     folder.prepare.outputs = Outputs(list(folder.prepared.values()), [])
-    return folder.prepare, list(folder.prepared)
+    return Folded(folder.prepare, list(folder.prepared), folder.sources)
 
 
 class _Folder:
-    def __init__(self, program: Program) -> None:
-        self.tensors = program.tensors
+    def __init__(self, program: Program, at_load: bool) -> None:
+        self.tensors, self._at_load = program.tensors, at_load
+        self.sources: set[str] = set()
         no_sizes = InputSizes([], {}, None)
         self.prepare = Function(
             "turbine_te$prepare", SizedGraph(), [], pytree.tree_structure(None), no_sizes, FakeTensorMode()
@@ -56,7 +63,7 @@ class _Folder:
             if node.meta.get(FOLD) and node.op == "call_function":
                 if recipe not in self._keys:
                     self._keys[recipe] = key = f"folded#{len(self._keys)}"
-                    if node in external:
+                    if node in external and self._at_load:
                         self.prepared[key] = self._defer(node, {})
                     else:
                         self.tensors.put(key, self._evaluate(node, {}).contiguous())
@@ -68,6 +75,7 @@ class _Folder:
 
     def _evaluate(self, node: Node, values: dict[Node, Any]) -> Any:
         if STORED in node.meta:
+            self.sources.add(node.meta[STORED])
             return self.tensors[node.meta[STORED]].content()
         if node not in values:
             args, kwargs = map_arg((node.args, node.kwargs), lambda operand: self._evaluate(operand, values))

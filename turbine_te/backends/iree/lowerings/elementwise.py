@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from turbine_te.backends.iree.lowerings.casts import HALVES, in_float32
+from turbine_te.backends.rules.signs import atan2, is_negative
 from turbine_te.dynamo.rewrite import Rules, as_is
 
 aten = torch.ops.aten
@@ -81,21 +82,14 @@ def _power(base: Tensor, exponent: Tensor) -> Any:
     magnitude = as_is(aten.pow.Tensor_Tensor, base.abs(), exponent)
     value = torch.where((exponent == 0) | (base.abs() == 1), 1, magnitude)
     has_no_root = (base < 0) & (base > -math.inf) & (exponent != exponent.floor())
-    return torch.where(has_no_root, math.nan, torch.where(_is_negative(base) & is_odd, -value, value))
-
-
-def _atan2(y: Tensor, x: Tensor) -> Tensor:
-    rise, run = y.abs(), x.abs()
-    angle = torch.where(rise == run, torch.where(rise == 0, 0.0, math.pi / 4), (rise / run).atan())
-    angle = torch.where(_is_negative(x), math.pi - angle, angle)
-    return torch.where(_is_negative(y), -angle, angle)
+    return torch.where(has_no_root, math.nan, torch.where(is_negative(base) & is_odd, -value, value))
 
 
 def _fmod(x: Tensor, divisor: Any) -> Any:
     if not x.is_floating_point():
         return NotImplemented
     rest = x.abs().remainder(abs(divisor))
-    return torch.where(_is_negative(x), -rest, rest)
+    return torch.where(is_negative(x), -rest, rest)
 
 
 def _asinh(x: Tensor) -> Tensor:
@@ -107,10 +101,6 @@ def _asinh(x: Tensor) -> Tensor:
 
 def _acosh(x: Tensor) -> Tensor:
     return torch.where(x > 1e4, x.log() + math.log(2), (x - 1 + (x - 1).sqrt() * (x + 1).sqrt()).log1p())
-
-
-def _is_negative(x: Tensor) -> Tensor:
-    return (x < 0) | (1 / x < 0)  # the second test finds -0.0
 
 
 def _in_float(rule: Callable[..., Tensor]) -> Callable[..., Any]:
@@ -130,7 +120,7 @@ RULES: Rules = {
     aten.hardtanh.default: lambda x, min_val=-1, max_val=1: x.clamp(min_val, max_val),
     aten.eq.Tensor: _equal,
     aten.pow.Tensor_Tensor: _power,
-    aten.atan2.default: _in_float(_atan2),
+    aten.atan2.default: _in_float(atan2),
     aten.fmod.Tensor: _fmod,
     aten.fmod.Scalar: _fmod,
     aten.asinh.default: _in_float(_asinh),

@@ -2,11 +2,13 @@
 
 import math
 from collections.abc import Sequence
+from functools import reduce
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from turbine_te.dynamo.indexing import axis_indices
 from turbine_te.dynamo.rewrite import Rules
 from turbine_te.dynamo.sizes import same_shape
 
@@ -18,23 +20,9 @@ def _addressed_rows(x: Tensor, indices: Sequence[Tensor | None]) -> tuple[Tensor
 
     Working on a reshape of x, never on a transpose, lets a write happen in place.
     """
-    indexed = [axis for axis, index in enumerate(indices) if index is not None]
-    if any(indices[axis].dtype in (torch.bool, torch.uint8) for axis in indexed):  # type: ignore[union-attr]
-        raise NotImplementedError("indexing by a mask gives a size that depends on the data; use torch.where")
-    rank = indexed[-1] + 1
-    whole = [axis for axis in range(rank) if axis not in indexed]
-    # The index tensors' axes stay where they are if they are adjacent, and otherwise come first.
-    before = whole if rank - indexed[0] == len(indexed) else []
-    after = whole[len(before) :]
-    index_rank = max(indices[axis].ndim for axis in indexed)  # type: ignore[union-attr]
-    rows = torch.zeros((), dtype=torch.int64)
-    for axis, index in enumerate(indices[:rank]):
-        if index is None:
-            later = len(whole) - 1 - whole.index(axis) + (index_rank if axis in before else 0)
-            term = torch.arange(x.shape[axis])[(..., *[None] * later)]
-        else:
-            term = index[(..., *[None] * len(after))]
-        rows = rows + term * math.prod(x.shape[axis + 1 : rank])
+    terms = axis_indices(x, indices)
+    rank = len(terms)
+    rows = reduce(torch.add, (term * math.prod(x.shape[axis + 1 : rank]) for axis, term in enumerate(terms)))
     matrix = x.reshape(math.prod(x.shape[:rank]), math.prod(x.shape[rank:]))
     return matrix, rows.reshape(rows.numel()), [*rows.shape, *x.shape[rank:]]
 

@@ -29,28 +29,10 @@ def _reduction(op: Any, x: Tensor, dim: Sequence[int] | None = None, keepdim: bo
     return result.reshape([1 if axis in axes else size for axis, size in enumerate(x.shape)]) if keepdim else result
 
 
-def _with_position(reduce: Any, x: Tensor, dim: int | None = None, keepdim: bool = False) -> tuple[Tensor, Tensor]:
-    """The extreme and where it first occurs. A NaN is the extreme, which IREE's own search overlooks."""
-    source = x.reshape(-1) if dim is None or not x.ndim else x
-    axis = (dim or 0) % source.ndim
-    extreme = reduce(source, axis, keepdim=True)
-    positions = torch.arange(source.shape[axis])[(..., *[None] * (source.ndim - 1 - axis))]
-    first = torch.where((source == extreme) | (source != source), positions, source.shape[axis]).amin(axis)
-    reduced = range(x.ndim) if dim is None else [axis]
-    shape = [1 if each in reduced else size for each, size in enumerate(x.shape) if keepdim or each not in reduced]
-    return extreme.reshape(shape), first.reshape(shape)
-
-
 RULES: Rules = {
     **get_decompositions([aten.native_layer_norm, aten._softmax, aten._log_softmax]),
     **{op: partial(in_float32, op) for op in (aten.cumsum.default, aten._adaptive_avg_pool2d.default)},
     **{op: partial(_reduction, op) for op in (*_SUMS, aten.amax.default, aten.amin.default, aten.any.dims)},
     aten.mean.default: lambda x, dtype=None: aten.mean.dim(x, None, dtype=dtype),
     aten.any.default: lambda x: aten.any.dims(x, None),
-    aten.max.dim: partial(_with_position, torch.amax),
-    aten.min.dim: partial(_with_position, torch.amin),
-    aten.argmax.default: lambda *args, **options: _with_position(torch.amax, *args, **options)[1],
-    aten.argmin.default: lambda *args, **options: _with_position(torch.amin, *args, **options)[1],
-    aten.max.default: torch.amax,
-    aten.min.default: torch.amin,
 }

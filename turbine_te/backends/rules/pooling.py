@@ -1,4 +1,4 @@
-"""Pooling as strided slices, one axis at a time. IREE's own miscounts windows in ceil mode and lacks several forms."""
+"""Pooling as strided slices, one axis at a time. Both engines' own differ from eager in the less usual forms."""
 
 import math
 from collections.abc import Callable, Sequence

@@ -1,0 +1,1 @@
+"""Rules that both back ends need, where both engines differ from eager."""

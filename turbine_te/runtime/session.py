@@ -1,0 +1,42 @@
+"""What `load` needs of an engine."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Protocol
+
+from turbine_te.errors import InputError, TurbineError, UsageError
+from turbine_te.runtime.manifest import END_OF_CHECK, SIZE_CHECK, VALUE_CHECK, Manifest, Variant
+
+NUMBERS = {"int": int, "float": float, "bool": bool}
+_FAILED_CHECK = re.compile(
+    f"({re.escape(SIZE_CHECK)}|{re.escape(VALUE_CHECK)})(.*?){re.escape(END_OF_CHECK)}", re.DOTALL
+)
+
+
+class Session(Protocol):
+    """One instance of an artifact, with its own state."""
+
+    manifest: Manifest
+
+    def call(self, variant: Variant, values: Sequence[Any]) -> list[Any]:
+        """Takes and returns NumPy arrays and numbers. Arrays that the function mutates are updated in place."""
+
+    def reset(self) -> None: ...
+
+
+class SizeError(InputError):
+    """A function refused the sizes of its inputs."""
+
+
+def explained(error: Exception) -> TurbineError:
+    """Our error for one that an engine raised while running."""
+    if failed := _FAILED_CHECK.search(str(error)):
+        return (SizeError if failed[1] == SIZE_CHECK else InputError)(failed[2])
+    return TurbineError(f"the model failed while running: {error}")
+
+
+def needless_parameters(path: Path) -> UsageError:
+    return UsageError(
+        f"params= was given, but '{path}' reads no parameter file", remedy="export with external_params=True"
+    )
