@@ -39,9 +39,6 @@ class Setup:
         shape = {0: Dim("batch"), 1: Dim("length", max=self.workload.model.model.config.max_position_embeddings)}
         return shape, shape
 
-    def export(self, precision: str) -> tte.aot.ExportOutput:
-        return tte.aot.export(self.model(precision), args=self.workload.inputs, dynamic_shapes=self.dynamic_shapes)
-
     @cached_property
     def onnx_file(self) -> Path:
         path = self.folder / "model.onnx"
@@ -50,7 +47,8 @@ class Setup:
 
 
 def ours(precision: str, setup: Setup) -> Run:
-    setup.export(precision).compile(path := setup.folder / f"{precision}.vmfb", target=setup.target)
+    exported = tte.aot.export(setup.model(precision), args=setup.workload.inputs, dynamic_shapes=setup.dynamic_shapes)
+    exported.compile(path := setup.folder / f"{precision}.vmfb", target=setup.target)
     return partial(tte.load(path, threads=setup.threads), *setup.workload.inputs)
 
 

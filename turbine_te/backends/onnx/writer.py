@@ -8,7 +8,7 @@ import onnx_ir as ir
 import torch
 from torch.fx import Node
 
-from turbine_te.backends.onnx import tensorrt
+from turbine_te.backends.onnx import serialize, tensorrt
 from turbine_te.backends.onnx.graph import GraphBuilder
 from turbine_te.backends.onnx.lowerings import lowerings
 from turbine_te.backends.onnx.values import onnx_dtype
@@ -61,7 +61,7 @@ def save_onnx(program: Program, path: Path, runtime: str, opset: int | None) -> 
             models.append(builder.build(variant))
         for model, scratch in zip(models, scratches, strict=True):
             model.metadata_props[MANIFEST_KEY] = manifest.to_json()
-            ir.save(model, scratch, format="protobuf")
+            serialize.save(model, scratch)
 
 
 def _lower(program: Program, opset: int, *, for_tensorrt: bool) -> tuple[Program, list[str]]:
