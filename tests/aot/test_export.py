@@ -1,4 +1,5 @@
 import copy
+import gc
 import warnings
 
 import pytest
@@ -157,3 +158,9 @@ def test_all_unsupported_ops_are_reported_with_their_lines():
 
     with pytest.raises(TurbineError, match=r"(?s)matrix_exp.* at .*test_export.py:\d+.*export_tests.opaque"):
         aot.export(Model(), torch.ones(2, 2)).compile(None)
+
+
+def test_a_failed_export_leaves_garbage_collection_on():
+    with pytest.raises(TurbineError):
+        aot.export(torch.nn.Linear(2, 2), torch.ones(3))
+    assert gc.isenabled()

@@ -1,6 +1,8 @@
 """`export`: the one call that captures a model."""
 
-from collections.abc import Mapping, Sequence
+import gc
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -16,6 +18,19 @@ from turbine_te.nn.fp8_layer import inspect_scales
 from turbine_te.runtime.model import RESERVED_NAMES
 
 
+@contextmanager
+def _without_collections() -> Iterator[None]:
+    """Tracing makes many objects that stay alive, and searching them for garbage would take an eighth of its time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@_without_collections()
 def export(
     mdl: torch.nn.Module | ExportedProgram,
     /,
