@@ -34,7 +34,7 @@ def perplexity(run: LoadedModel, windows: torch.Tensor) -> float:
 @torch.no_grad()
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.recipes", description=__doc__)
-    parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M")
     parser.add_argument("--text", type=Path, help="a UTF-8 file; by default, the Python language reference")
     parser.add_argument("--windows", type=int, default=32, help=f"how many runs of {_WINDOW} tokens to score")
     options = parser.parse_args()
