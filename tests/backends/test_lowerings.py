@@ -118,3 +118,12 @@ def test_axis_zero_of_a_tensor_with_no_axes(deploy):
         return x.sum(0), x.mean(-1, keepdim=True), x.any(0), x.cumsum(0), x.softmax(0), *x.topk(1)
 
     assert_same(deploy(Call(forward), torch.tensor(1.0)), forward, torch.tensor(-2.5))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int64])
+def test_scattered_means(deploy, dtype):
+    def forward(x, index, source):
+        return [x.scatter_reduce(0, index, source, "mean", include_self=each) for each in (True, False)]
+
+    inputs = torch.tensor([1, -4, 7], dtype=dtype), torch.tensor([0, 0, 1, 1]), torch.tensor([-5, 2, 3, 4], dtype=dtype)
+    assert_same(deploy(Call(forward), *inputs), forward, *inputs)

@@ -308,7 +308,6 @@ def test_bad_calls_name_their_cause(save, tmp_path):
     "forward",
     [
         lambda x: nn.functional.interpolate(x[None, None], size=2, mode="bilinear", antialias=True),
-        lambda x: x.scatter_reduce(0, torch.zeros(4, 4, dtype=torch.int64), x, "mean"),
         lambda x: nn.functional.embedding_bag(torch.tensor([[0, 1], [2, 3]]), x),
     ],
 )

@@ -157,6 +157,16 @@ def _without_wrapping(op: OpOverload, x: Tensor, dim: int, index: Tensor, *args:
     return _torch_rules()[op](x, dim, torch.where(index < 0, x.shape[dim] if x.ndim else 1, index), *args, **kwargs)
 
 
+def _scatter_mean(x: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str, *, include_self: bool = True) -> Any:
+    """One back end's own mean rounds integers the wrong way, and the other's is no mean at all."""
+    if reduce != "mean":
+        return NotImplemented
+    hits = torch.zeros_like(x, dtype=torch.int64).scatter_add(dim, index, torch.ones_like(index, dtype=torch.int64))
+    total = (x if include_self else torch.where(hits > 0, 0, x)).scatter_add(dim, index, source)
+    count = hits + 1 if include_self else hits.clamp(min=1)
+    return total / count if x.is_floating_point() else total // count
+
+
 def _along_no_axis(op: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
     """torch lets a tensor with no axes pass for one with axis 0, and the back ends do not."""
     if x.ndim:
@@ -200,6 +210,7 @@ _RULES: dict[Any, Callable[..., Any]] = {
     aten.as_strided_scatter.default: _as_strided_scatter,
     aten.select_scatter.default: _select_scatter,
     aten.index_put.default: _index_put,
+    aten.scatter_reduce.two: _scatter_mean,
     **{op: partial(_without_wrapping, op) for op in (aten.index_add.default, aten.index_copy.default)},
     aten.empty_permuted.default: lambda size, _layout, **options: torch.empty(size, **options),
     aten.lift_fresh.default: _literal,

@@ -15,7 +15,7 @@ from torch.onnx._internal.exporter._registration import ONNXRegistry
 from turbine_te.backends.onnx.scalars import Scalars
 from turbine_te.backends.onnx.values import Values, onnx_dtype
 from turbine_te.dynamo.logs import quietly
-from turbine_te.dynamo.nodes import arguments, value_of
+from turbine_te.dynamo.nodes import value_of
 from turbine_te.dynamo.sizes import SYMBOLIC, expression, static
 
 aten = torch.ops.aten
@@ -51,7 +51,7 @@ class Library:
 
     def supports(self, node: Node) -> bool:
         target: Any = node.target
-        if _packet(node) in _UNFAITHFUL or (target is aten.scatter_reduce.two and arguments(node)["reduce"] == "mean"):
+        if _packet(node) in _UNFAITHFUL:
             return False
         return target is operator.getitem or self._registry.is_registered(target)
 
