@@ -127,3 +127,11 @@ def test_scattered_means(deploy, dtype):
 
     inputs = torch.tensor([1, -4, 7], dtype=dtype), torch.tensor([0, 0, 1, 1]), torch.tensor([-5, 2, 3, 4], dtype=dtype)
     assert_same(deploy(Call(forward), *inputs), forward, *inputs)
+
+
+def test_integer_powers_keep_every_bit(deploy):
+    def forward(base, exponent):
+        return base**exponent, base**21, 3 ** exponent.abs(), base.int() ** 2, base**0
+
+    inputs = torch.tensor([3, -7, 0, 2, -1, 1, 5]), torch.tensor([39, 21, 0, -1, -3, -2, 1])
+    assert_same(deploy(Call(forward), *inputs), forward, *inputs)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from turbine_te.backends.rules import pooling, search, signs
+from turbine_te.backends.rules import pooling, powers, search, signs
 from turbine_te.dynamo.decompositions import KEPT_WHOLE, Decompositions
 from turbine_te.dynamo.indexing import axis_indices
 from turbine_te.dynamo.rewrite import as_is
@@ -23,6 +23,7 @@ TENSOR_SCATTER_OPSET, ATTENTION_OPSET = 24, 23
 def lowerings(opset: int) -> Decompositions:
     has_tensor_scatter = opset >= TENSOR_SCATTER_OPSET
     rules: dict[Any, Any] = {
+        **powers.RULES,
         **search.RULES,
         **{op: partial(_pool, op) for op in pooling.RULES},
         **{op: partial(_extreme, op) for op in (aten.amax.default, aten.amin.default)},

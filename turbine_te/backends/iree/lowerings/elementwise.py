@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from turbine_te.backends.iree.lowerings.casts import HALVES, in_float32
+from turbine_te.backends.rules.powers import integer_power
 from turbine_te.backends.rules.signs import atan2, is_negative
 from turbine_te.dynamo.rewrite import Rules, as_is
 
@@ -77,7 +78,7 @@ def _equal(left: Tensor, right: Any) -> Any:
 
 def _power(base: Tensor, exponent: Tensor) -> Any:
     if not torch.result_type(base, exponent).is_floating_point:
-        return NotImplemented
+        return integer_power(base, exponent)
     is_odd = exponent.remainder(2) == 1
     magnitude = as_is(aten.pow.Tensor_Tensor, base.abs(), exponent)
     value = torch.where((exponent == 0) | (base.abs() == 1), 1, magnitude)
