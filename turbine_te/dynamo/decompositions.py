@@ -204,6 +204,7 @@ _RULES: dict[Any, Callable[..., Any]] = {
     aten.copy.default: _copy,
     aten.lstm.input: _lstm,
     aten.roll.default: _roll,
+    aten.hardtanh.default: lambda x, min_val=-1, max_val=1: x.clamp(min_val, max_val),
     aten.view_copy.default: torch.reshape,
     aten.split_with_sizes.default: _split,
     aten.as_strided.default: _as_strided,

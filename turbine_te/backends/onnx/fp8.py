@@ -85,15 +85,16 @@ class _Tiles:
         self._is_ragged = any(not isinstance(shape[axis], int) or shape[axis] % lengths[axis] for axis in self._axes)
 
     def split(self, x: ir.Value) -> Any:
-        sizes, counts, ends = [], [], []
+        sizes, ends = [], []
         for axis, length in enumerate(self._lengths):
             known = self._shape[axis]
             size = _vector(known) if isinstance(known, int) else op.Shape(x, start=axis, end=axis + 1)
             if length > 1:
                 count = op.Div(op.Add(size, _vector(length - 1)), _vector(length))
                 ends.append(op.Sub(op.Mul(count, _vector(length)), size))
-                counts.append(count)
-            sizes += [counts[-1], _vector(length)] if length > 1 else [size]
+                sizes += [count, _vector(length)]
+            else:
+                sizes.append(size)
         if self._is_ragged:
             x = op.Pad(x, op.Concat(*[_vector(0)] * len(ends), *ends, axis=0), None, self._axes)
         return op.Reshape(x, op.Concat(*sizes, axis=0), allowzero=1)

@@ -80,14 +80,12 @@ class Fp8Operators:
             shape = [] if set(sizes) <= {1} else sizes[:1]
         else:
             shape = fp8.tiled_scale_shape(_shape(scaled), sizes, block) or sizes
-        if shape == sizes:
-            return self._values.get(scale, torch.float32)
-        stored = self._values.stored_as(scale, shape)
-        if stored is not None or not self._for_tensorrt:
-            return stored if stored is not None else self._values.get(scale, torch.float32)
-        return op.Reshape(
-            self._values.get(scale, torch.float32), op.Constant(value=ir.tensor(shape, dtype=ir.DataType.INT64))
-        )
+        if shape != sizes and (stored := self._values.stored_as(scale, shape)) is not None:
+            return stored
+        value = self._values.get(scale, torch.float32)
+        if shape != sizes and self._for_tensorrt:
+            return op.Reshape(value, op.Constant(value=ir.tensor(shape, dtype=ir.DataType.INT64)))
+        return value
 
 
 def _shape(node: Node) -> list[Any]:

@@ -40,9 +40,8 @@ def lowerings(opset: int) -> Decompositions:
             _variance(x, dim, correction=correction, keepdim=keepdim),
             x.mean(_axes(x, dim), keepdim),
         ),
-        aten.hardtanh.default: lambda x, min_val=-1, max_val=1: x.clamp(min_val, max_val),
-        aten.index_put.default: lambda *args, **kwargs: _index_put(has_tensor_scatter, *args, **kwargs),
-        aten.slice_scatter.default: lambda *args, **kwargs: _slice_scatter(has_tensor_scatter, *args, **kwargs),
+        aten.index_put.default: partial(_index_put, has_tensor_scatter),
+        aten.slice_scatter.default: partial(_slice_scatter, has_tensor_scatter),
     }
     keep = [op for op in KEPT_WHOLE if op is not aten.rms_norm.default or opset >= ATTENTION_OPSET]
     return Decompositions(rules, [op for op in keep if op not in rules])

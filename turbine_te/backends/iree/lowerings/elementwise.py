@@ -118,7 +118,6 @@ RULES: Rules = {
     aten.minimum.default: partial(_extreme, torch.le),
     aten.clamp.default: _clamp,
     aten.clamp.Tensor: _clamp,
-    aten.hardtanh.default: lambda x, min_val=-1, max_val=1: x.clamp(min_val, max_val),
     aten.eq.Tensor: _equal,
     aten.pow.Tensor_Tensor: _power,
     aten.atan2.default: _in_float(atan2),
