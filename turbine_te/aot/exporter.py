@@ -15,7 +15,6 @@ from turbine_te.dynamo.program import Program
 from turbine_te.dynamo.tensors import TensorTable
 from turbine_te.errors import UsageError
 from turbine_te.nn.fp8_layer import inspect_scales
-from turbine_te.runtime.model import RESERVED_NAMES
 
 
 @contextmanager
@@ -60,8 +59,8 @@ def export(
         _name("module_name", module_name, "module"),
         _name("function_name", function_name, "main"),
     )
-    if function_name in RESERVED_NAMES or "$" in function_name:
-        raise UsageError(f"function_name cannot contain '$' or be one of {', '.join(RESERVED_NAMES)}")
+    if "$" in function_name:
+        raise UsageError("function_name cannot contain '$'")
     if module_name in ("hal", "io_parameters") or "." in module_name:
         raise UsageError("module_name cannot contain '.', or be 'hal' or 'io_parameters', which are IREE's own modules")
 
@@ -81,8 +80,10 @@ def export(
         if not isinstance(args, tuple | list | None) or not isinstance(kwargs, Mapping | None):
             raise UsageError("args must be a tuple and kwargs a dict", remedy="for a single input, write args=(x,)")
         inspect_scales(mdl)
-        capture = ModuleCapture(mdl, function_name, tensors, strict=strict_export)
-        entry = capture.run(tuple(args or example_args), dict(kwargs or {}), dynamic_shapes)
+        capture = ModuleCapture(
+            mdl, tuple(args or example_args), dict(kwargs or {}), dynamic_shapes, strict=strict_export
+        )
+        entry = capture.run(function_name, tensors)
     else:
         shown = f"the class {mdl.__name__}" if isinstance(mdl, type) else f"a {type(mdl).__name__}"
         raise UsageError(f"export takes an nn.Module or an ExportedProgram, but got {shown}")

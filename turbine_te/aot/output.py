@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 from iree.compiler import ir
 from iree.compiler.api import Output, Session
@@ -19,6 +20,7 @@ from turbine_te.dynamo.program import Program
 from turbine_te.errors import UsageError
 from turbine_te.runtime import arrays
 from turbine_te.runtime.files import replacing
+from turbine_te.runtime.manifest import PARAMETER_SCOPE
 from turbine_te.runtime.parameters import write_archive
 
 _TORCH_PHASES = ("torch_ir", "custom_op_expansion", "import")
@@ -26,8 +28,9 @@ _IREE_PHASES = ("iree_internal", "full")
 
 
 class ExportOutput:
-    def __init__(self, program: Program) -> None:
-        self.program = program
+    def __init__(self, program: Program, context: ir.Context | None = None) -> None:
+        self.program, self._context = program, context
+        self.compiled_module: Any = None  # the `CompiledModule` instance that stands for the program
         self._fingerprint: bytes | None = None  # of `mlir_module` as we last left it
         self._lowered = False
 
@@ -122,7 +125,7 @@ class ExportOutput:
 
     @cached_property
     def _portable(self) -> BuiltModule:
-        built = build_module(self.program, None, self.session.context)
+        built = build_module(self.program, None, self._context or self.session.context)
         self._fingerprint = _fingerprint(built.module.operation)
         return built
 
@@ -131,7 +134,8 @@ class ExportOutput:
 
     def _compile_to_files(self, path: Path, target: str, backends: str | Sequence[str] | None) -> None:
         table = self.program.tensors
-        external = [tensor for key, tensor in table.items() if table.is_external(key)]
+        # Tensors that are external by their own declaration have a file that the user makes, and may have made here.
+        external = [tensor for tensor in table.values() if table.external and tensor.scope == PARAMETER_SCOPE]
         if external and path.suffix == ".irpa":
             raise UsageError(
                 f"'{path}' is the name of the parameter file; give the module another suffix, such as .vmfb"

@@ -2,7 +2,7 @@
 
 import inspect
 import itertools
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -20,16 +20,20 @@ from turbine_te.dynamo.model_state import enter_tensors, lent
 from turbine_te.dynamo.program import STORED, EntryPoint, Function
 from turbine_te.dynamo.proofs import drop_proven_assertions
 from turbine_te.dynamo.sizes import Axis
-from turbine_te.dynamo.tensors import TensorTable
+from turbine_te.dynamo.tensors import Member, TensorTable
 from turbine_te.errors import ExportError, TurbineError, UsageError
 from turbine_te.runtime.manifest import Argument
 
 
+def enter_exported(program: ExportedProgram, name: str, tensors: TensorTable) -> dict[str, str]:
+    """Returns the key of each parameter and buffer, by its name in the program."""
+    hidden, values = program.graph_signature.non_persistent_buffers, {**program.constants, **program.state_dict}
+    names = dict.fromkeys([*program.state_dict, *hidden])
+    return tensors.add_model((Member(each, values[each], each not in hidden) for each in names), name)
+
+
 def capture_exported(program: ExportedProgram, name: str, tensors: TensorTable) -> EntryPoint:
-    hidden = set(program.graph_signature.non_persistent_buffers)
-    for key, value in program.state_dict.items():
-        tensors.add(key, value, persistent=key not in hidden)
-    function, arguments = read_exported(program, name, tensors)
+    function, arguments = read_exported(program, name, tensors, enter_exported(program, name, tensors))
     sizes, served, refusals = function.sizes, [], []
     ordinary = {symbol: int(sizes.shape_env.optimization_hint(symbol)) for symbol in sizes.dimensions}  # type: ignore[union-attr]
     # The model's code is out of reach, so the program is taken at its word wherever its own shapes add up.
@@ -44,27 +48,49 @@ def capture_exported(program: ExportedProgram, name: str, tensors: TensorTable) 
 
 
 class ModuleCapture:
-    def __init__(self, module: torch.nn.Module, name: str, tensors: TensorTable, *, strict: bool) -> None:
-        self._module, self._name, self._tensors, self._strict = module, name, tensors, strict
+    """Traces a call of a module. It keeps the traces, so a later `run` gives the module as the first one saw it."""
+
+    def __init__(
+        self, module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], shapes: Any, *, strict: bool
+    ) -> None:
+        self._module, self._strict, self._autocast = module, strict, ambient_autocast()
         if isinstance(module, torch.jit.ScriptModule):
             raise UsageError(
                 "a TorchScript module cannot be exported", remedy="export the nn.Module that it was made from"
             )
         self._forward = inspect.signature(module.forward)
-        self._changed: set[str] = set()
-
-    def run(self, args: tuple[Any, ...], kwargs: dict[str, Any], dynamic_shapes: Any) -> EntryPoint:
         self._check_call(args, kwargs)
-        enter_tensors(self._module, self._tensors)
         try:
-            self._examples = Examples.of(self._module, args, kwargs, dynamic_shapes)
+            self._examples = Examples.of(module, args, kwargs, shapes)
         except Exception as error:
             raise UsageError(f"dynamic_shapes does not fit the examples: {error}") from error
-        general, arguments = self._trace_general()
-        written = [old.meta[STORED] for old, _ in general.outputs.updates if STORED in old.meta]
-        names = {name for key in written for name in self._tensors[key].names}
-        refuse_hidden_state(self._module, (args, kwargs), self._changed, names)
-        return EntryPoint(self._name, arguments, self._with_small_sizes(general))
+        self._changed: set[str] = set()
+        self._traces: dict[Hashable, ExportedProgram | TurbineError] = {}
+
+    def run(self, name: str, tensors: TensorTable, keys: Mapping[str, str] | None = None) -> EntryPoint:
+        return self.complete(self.general(name, tensors, keys))
+
+    def general(self, name: str, tensors: TensorTable, keys: Mapping[str, str] | None = None) -> EntryPoint:
+        """The entry point for sizes of 2 or more. Without `keys`, the module's tensors are entered here."""
+        self._name, self._tensors = name, tensors
+        self._keys = enter_tensors(self._module, tensors, name) if keys is None else keys
+        function, arguments = self._trace_general()
+        return EntryPoint(name, arguments, [function])
+
+    def complete(self, entry: EntryPoint) -> EntryPoint:
+        """Adds the small sizes to what `general` gave."""
+        (general,) = entry.variants
+        written = {old.meta.get(STORED) for old, _ in general.outputs.updates}
+        names = {name for name, key in self._keys.items() if key in written}
+        refuse_hidden_state(self._module, self._examples.inputs, self._changed, names)
+        entry.variants = self._with_small_sizes(general)
+        self._changed.clear()
+        return entry
+
+    @property
+    def program(self) -> ExportedProgram:
+        """The general trace, once there is one."""
+        return self._program({})
 
     def _check_call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         model = type(self._module).__name__
@@ -93,8 +119,26 @@ class ModuleCapture:
         return self._trace({})
 
     def _trace(self, fixed: Mapping[Place, int], name: str | None = None) -> tuple[Function, list[Argument]]:
+        function, arguments = read_exported(
+            self._program(fixed), name or self._name, self._tensors, self._keys, self._forward, self._autocast
+        )
+        self._name_dimensions(function)
+        return function, arguments
+
+    def _program(self, fixed: Mapping[Place, int]) -> ExportedProgram:
+        sizes = (frozenset(self._sizes.items()), frozenset(fixed.items()))
+        if sizes not in self._traces:
+            try:
+                self._traces[sizes] = self._export_with_proofs(fixed)
+            except TurbineError as error:
+                self._traces[sizes] = error
+        if isinstance(trace := self._traces[sizes], TurbineError):
+            raise trace
+        return trace
+
+    def _export_with_proofs(self, fixed: Mapping[Place, int]) -> ExportedProgram:
         try:
-            program = self._export(fixed, defer=False)
+            return self._export(fixed, defer=False)
         except ExportError as error:
             # torch refuses a Dim over conditions that always hold but that it cannot prove, as after some reshapes.
             if "Constraints violated" not in str(error):
@@ -102,10 +146,7 @@ class ModuleCapture:
             program = self._export(fixed, defer=True)
             if not drop_proven_assertions(program):
                 raise
-        name = name or self._name
-        function, arguments = read_exported(program, name, self._tensors, self._forward, ambient_autocast())
-        self._name_dimensions(function)
-        return function, arguments
+            return program
 
     def _export(self, fixed: Mapping[Place, int], *, defer: bool) -> ExportedProgram:
         args, kwargs, shapes = self._examples.variation(self._sizes, fixed)
@@ -141,7 +182,7 @@ class ModuleCapture:
                 dimension.given_name = getattr(dim, "root", dim).__name__
             # torch raises a lower bound to where it assumes all sizes to be; the user's own bound is what holds.
             if dim is not None and dimension.lower == small_sizes.ordinary_from(function.sizes, symbol):
-                least = dim.min if isinstance(dim, Dim) else dim.min or 1
+                least = 1 if dim.min is None else dim.min
                 dimension.lower = next(value for value in itertools.count() if dimension.size_at(value) >= least)
 
     def _admits_example(self, function: Function) -> bool:
@@ -164,9 +205,10 @@ class ModuleCapture:
                 with quietly():
                     special, _ = self._trace(places, f"{self._name}${len(served)}")  # type: ignore[arg-type]
             except TurbineError as error:
-                cause = type(error.__cause__ or error).__name__
+                reason = f"the model raised {type(error.__cause__ or error).__name__} when traced at that size"
+                is_plain = isinstance(error, UsageError)
                 refusals.append(
-                    small_sizes.refusal(sizes, pattern, f"the model raised {cause} when traced at that size")
+                    small_sizes.refusal(sizes, pattern, str(error).partition("\n")[0] if is_plain else reason)
                 )
                 continue
             covered = next((known for function, known in served if covers(function, special, fixed)), None)
@@ -176,11 +218,15 @@ class ModuleCapture:
                 refusals.append(small_sizes.refusal(sizes, pattern, "the model takes another path for empty inputs"))
             else:
                 served.append((special, []))
+                special.serves.append({axis: fixed[axis.symbol] for axis in sizes.axes if axis.symbol in fixed})
                 reason = f"the model takes another path there, which is the function '{special.name}'"
                 refusals.append(small_sizes.refusal(sizes, pattern, reason))
         sizes.added += refusals
         for function, known in served:
             function.sizes.added.append(small_sizes.only(function.sizes, known))
+            function.serves += [
+                {axis: each[axis.symbol] for axis in sizes.axes if axis.symbol in each} for each in known
+            ]
         return [function for function, _ in served]
 
 

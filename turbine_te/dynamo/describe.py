@@ -6,12 +6,11 @@ from contextlib import suppress
 from typing import Any
 
 import torch
-from torch.fx import Node
 
 from turbine_te.dynamo import signature
 from turbine_te.dynamo.nodes import value_of
 from turbine_te.dynamo.program import STORED, Function, Program
-from turbine_te.dynamo.sizes import SYMBOLIC, expression, static
+from turbine_te.dynamo.sizes import expression, static
 from turbine_te.runtime import manifest
 from turbine_te.runtime.arrays import dtype_name
 from turbine_te.runtime.requirements import OPERATIONS
@@ -32,6 +31,8 @@ def describe(program: Program, read_at_load: Collection[str] = ()) -> manifest.M
             external=program.tensors.is_external(key),
             mutable=tensor.mutable,
             repacked=key not in read,
+            key=key,
+            scope=tensor.scope or manifest.PARAMETER_SCOPE,
         )
         for key, tensor in program.tensors.items()
         if (key in read or key in read_at_load) and (tensor.mutable or program.tensors.is_external(key))
@@ -58,9 +59,8 @@ def portable_requirements(function: Function) -> list[Any]:
 
 
 def _variant(function: Function) -> manifest.Variant:
-    results, updates, _ = function.outputs
-    variable = [result for result in results if isinstance(result, (Node, *SYMBOLIC))]
-    leaves = (signature.Variable if isinstance(result, (Node, *SYMBOLIC)) else result for result in results)
+    (results, updates, _), variable = function.outputs, function.outputs.variable
+    leaves = (signature.Variable if place in variable else result for place, result in enumerate(results))
     result = signature.describe(function.result_spec, leaves)
     names = [
         re.sub(r"^output(?:\.(\w+)|\['(\w+)'\])", r"\1\2", name)
@@ -68,18 +68,26 @@ def _variant(function: Function) -> manifest.Variant:
     ]
     return manifest.Variant(
         function=function.name,
-        inputs=[_spec(function, *each) for each in zip(function.input_names, function.inputs, strict=True)],
-        outputs=[_spec(function, *each) for each in zip(names, variable, strict=True)],
+        inputs=[
+            _spec(function, function.input_names[place], node, is_scalar=place in function.scalar_inputs)
+            for place, node in enumerate(function.inputs)
+        ],
+        outputs=[
+            _spec(function, name, item, is_scalar=place in function.scalar_results)
+            for name, (place, item) in zip(names, variable.items(), strict=True)
+        ],
         result=result,
         ranges={dimension.name: [dimension.lower, dimension.upper] for dimension in function.sizes.dimensions.values()},
         mutated_inputs=[function.inputs.index(old) for old, _ in updates if STORED not in old.meta],
     )
 
 
-def _spec(function: Function, name: str, item: Any) -> manifest.ValueSpec:
+def _spec(function: Function, name: str, item: Any, *, is_scalar: bool) -> manifest.ValueSpec:
     example = value_of(item)
     if not isinstance(example, torch.Tensor):
         return manifest.ValueSpec(name, example.node.pytype.__name__, None)
+    if is_scalar:
+        return manifest.ValueSpec(name, dtype_name(example.dtype), None)
     shape = [
         function.sizes.spell(expression(size)) if (known := static(size)) is None else known for size in example.shape
     ]

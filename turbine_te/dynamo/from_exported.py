@@ -4,7 +4,7 @@ import copy
 import inspect
 import operator
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, cast
 
 import torch
@@ -35,15 +35,19 @@ def read_exported(
     program: ExportedProgram,
     name: str,
     tensors: TensorTable,
+    keys: Mapping[str, str],
     forward: inspect.Signature | None = None,
     autocast: torch.dtype | None = None,
 ) -> tuple[Function, list[Argument]]:
-    """`autocast` is the one that the program was traced under, which it does not record."""
+    """Reads a program whose parameters and buffers are in `tensors`, under the `keys` of their names.
+
+    `autocast` is the one that the program was traced under, which it does not record.
+    """
     nodes = list(_all_nodes(program.graph_module))
     _refuse_random_ops(nodes)
     guards = program._guards_code
     positional_names = program.module_call_graph[0].signature.forward_arg_names
-    values_by_name = {**program.constants, **program.state_dict}
+    constants = dict(program.constants)
     if any(map(_needs_functionalizing, nodes)):
         program, autocast = _functionalize(program, autocast), None
 
@@ -71,7 +75,8 @@ def read_exported(
         if isinstance(spec.arg, ConstantArgument):
             copies[node] = spec.arg.value
         elif spec.kind != InputKind.USER_INPUT:
-            copies[node] = function.read(_enter(spec, values_by_name.get(spec.target), tensors), node.meta["val"])
+            key = keys.get(spec.target or "") or _enter_constant(spec, constants.get(spec.target), tensors)
+            copies[node] = function.read(key, node.meta["val"])
     values = _copy_body(program.graph_module, function.graph, copies, autocast)
     function.graph.output(None)
     function.outputs = _sort_outputs(program, values, [copies[node] for node in placeholders])
@@ -155,14 +160,12 @@ def _sizes_of(example: Any) -> Any:
     return [expression(size) for size in example.shape] if isinstance(example, torch.Tensor) else expression(example)
 
 
-def _enter(spec: Any, value: Any, tensors: TensorTable) -> str:
+def _enter_constant(spec: Any, value: Any, tensors: TensorTable) -> str:
     if not isinstance(value, torch.Tensor):
         raise ExportError(
             f"the model holds '{spec.target or spec.arg.name}', which is not a tensor and cannot be compiled"
         )
-    if spec.kind == InputKind.CONSTANT_TENSOR:
-        return tensors.add_constant(spec.target, value)
-    return tensors.add(spec.target, value, persistent=spec.persistent is not False)
+    return tensors.add_constant(spec.target, value)
 
 
 def _copy_body(module: GraphModule, graph: Graph, copies: dict[Node, Any], autocast: torch.dtype | None) -> Any:

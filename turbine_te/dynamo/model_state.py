@@ -11,22 +11,28 @@ from torch import nn
 from torch._subclasses import FakeTensorMode
 from torch.utils import _pytree as pytree
 
-from turbine_te.dynamo.tensors import TensorTable
+from turbine_te.dynamo.tensors import Member, TensorTable
 from turbine_te.errors import ExportError
 
 
-def enter_tensors(model: nn.Module, tensors: TensorTable) -> None:
-    """In the order of `state_dict`, so that a tied tensor's key is its first name there."""
+def members(model: nn.Module) -> Iterator[Member]:
+    """In the order of `state_dict`, with a tied tensor under each of its names."""
     for prefix, module in model.named_modules(remove_duplicate=False):
         for name, value in (*module._parameters.items(), *module._buffers.items()):
-            if value is None:
-                continue
             if nn.parameter.is_lazy(value):
                 raise ExportError(f"'{prefix}.{name}' has no shape yet", remedy="call the model once before the export")
-            persistent = name not in module._non_persistent_buffers_set
-            if value.is_meta and not persistent:
-                value = _recompute(model, prefix, name)
-            tensors.add(f"{prefix}.{name}" if prefix else name, value, persistent=persistent)
+            if value is not None:
+                yield Member(f"{prefix}.{name}".lstrip("."), value, name not in module._non_persistent_buffers_set)
+
+
+def enter_tensors(model: nn.Module, tensors: TensorTable, qualifier: str, *, traits: bool = True) -> dict[str, str]:
+    """Returns the key of each parameter and buffer, by its name in the model."""
+    keys = tensors.add_model(members(model), qualifier, traits=traits)
+    for name, key in keys.items():
+        if tensors[key].value.is_meta and not tensors[key].persistent and not tensors.is_external(key):
+            prefix, _, buffer = name.rpartition(".")
+            tensors.change(key, value=_recompute(model, prefix, buffer))
+    return keys
 
 
 def tensor_slots(model: nn.Module) -> list[tuple[str, dict[str, Any], str]]:
@@ -120,7 +126,7 @@ def _recompute(model: nn.Module, prefix: str, name: str) -> torch.Tensor:
     which shows that it wrote every element and drew no random number.
     """
     module = model.get_submodule(prefix)
-    buffer = module.get_buffer(name)
+    buffer: torch.Tensor = getattr(module, name)
     steps = prefix.split(".") if prefix else []
     owners = [model.get_submodule(".".join(steps[:depth])) for depth in range(len(steps), -1, -1)]
     initialize = next((owner._init_weights for owner in owners if hasattr(owner, "base_model_prefix")), None)

@@ -11,7 +11,7 @@ from torch._subclasses import FakeTensorMode
 from torch.fx import Graph, Node
 from torch.utils._pytree import TreeSpec
 
-from turbine_te.dynamo.sizes import InputSizes
+from turbine_te.dynamo.sizes import SYMBOLIC, Axis, InputSizes
 from turbine_te.dynamo.tensors import TensorTable
 from turbine_te.runtime.manifest import Argument
 
@@ -35,6 +35,11 @@ class Outputs(NamedTuple):
     updates: Sequence[tuple[Node, Node]]  # each mutated placeholder with its new value
     status: Node | None = None  # 0 if every check of values passed, or else 1 + the index of the first that failed
 
+    @property
+    def variable(self) -> dict[int, Any]:
+        """The results that are computed at run time, by their positions."""
+        return {place: each for place, each in enumerate(self.results) if isinstance(each, (Node, *SYMBOLIC))}
+
 
 @dataclass
 class Function:
@@ -47,6 +52,10 @@ class Function:
     sizes: InputSizes
     fake_mode: FakeTensorMode
     checks: list[str] = field(default_factory=list)  # the messages that `Outputs.status` refers to
+    serves: list[dict[Axis, int]] = field(default_factory=list)  # small sizes, on the general variant's axes
+    # The positions of inputs and results that are tensors with no axes in the graph, and numbers to the caller.
+    scalar_inputs: frozenset[int] = frozenset()
+    scalar_results: frozenset[int] = frozenset()
 
     @property
     def inputs(self) -> list[Node]:

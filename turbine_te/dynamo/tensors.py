@@ -2,23 +2,38 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import torch
 
+from turbine_te.dynamo.traits import ExternalTensorTrait
 from turbine_te.errors import ExportError
+from turbine_te.runtime.manifest import PARAMETER_SCOPE
 
 # With external parameters only tensors up to this size are copied, so that export needs little memory.
 _ALWAYS_COPIED_BYTES = 256 * 1024
 
 
-@dataclass(frozen=True)
-class StoredTensor:
-    names: tuple[str, ...]  # tied tensors have several; the first is the key
+class Member(NamedTuple):
+    """A model's parameter or buffer."""
+
+    name: str
     value: torch.Tensor
     persistent: bool  # it is in the model's state_dict
-    mutable: bool = False
+
+
+@dataclass(frozen=True)
+class StoredTensor:
+    names: tuple[str, ...]  # tied tensors have several; a parameter file is written with the first
+    value: torch.Tensor
+    persistent: bool
+    scope: str | None = None  # of the parameter file that holds it, if it is external
+    symbol: str | None = None  # its name in MLIR, where that is not made from its key
+    declared: bool = False  # it is a global of a CompiledModule
+    writable: bool = True
+    mutable: bool = False  # some function does write to it
     fingerprint: tuple[int, int] | None = None  # set while `value` is still the model's own memory
 
     def content(self) -> torch.Tensor:
@@ -34,7 +49,7 @@ class TensorTable(Mapping[str, StoredTensor]):
     def __init__(self, *, external: bool) -> None:
         self.external = external  # persistent tensors are read from a parameter file
         self._tensors: dict[str, StoredTensor] = {}
-        self._keys: dict[Hashable, str] = {}
+        self._keys: dict[Hashable, str] = {}  # by memory, and by scope and external name
 
     def __getitem__(self, key: str) -> StoredTensor:
         return self._tensors[key]
@@ -51,29 +66,51 @@ class TensorTable(Mapping[str, StoredTensor]):
         return table
 
     def is_external(self, key: str) -> bool:
-        return self.external and self[key].persistent
+        return self[key].scope is not None
 
-    def key_of(self, name: str) -> str:
-        return self._keys[name]
+    def key_of(self, value: torch.Tensor) -> str | None:
+        """Tensors over the same memory share one entry."""
+        return self._keys.get(_identity(value))
 
-    def add(self, name: str, value: torch.Tensor, *, persistent: bool) -> str:
-        """Enters a parameter or buffer, and returns its key. Names for the same memory share one entry."""
-        if name in self._keys:
-            return self._keys[name]
-        if value.layout != torch.strided or value.is_quantized:
+    def add(self, name: str, tensor: StoredTensor) -> str:
+        """Enters a tensor that is not there yet, under `name` if that is free, and returns its key."""
+        if tensor.value.layout != torch.strided or tensor.value.is_quantized:
             raise ExportError(f"'{name}' is a sparse or quantized tensor", remedy="store it as a dense tensor")
-        self._keys[name] = key = self._keys.setdefault(_identity(value), name)
-        known = self._tensors.get(key)
-        names = (*known.names, name) if known else (name,)
-        if known and persistent and not known.persistent:
-            names = (name, *known.names)
-        self._tensors[key] = StoredTensor(names, value, persistent or bool(known and known.persistent))
+        key = f"{name}#{len(self)}" if name in self else name
+        if tensor.scope and self._keys.setdefault((tensor.scope, tensor.names[0]), key) != key:
+            raise ExportError(
+                f"two different tensors are both the external parameter '{tensor.names[0]}' of scope '{tensor.scope}'",
+                remedy="give one of them another name, prefix or scope",
+            )
+        self._keys[_identity(tensor.value)], self._tensors[key] = key, tensor
         return key
+
+    def add_model(self, members: Iterable[Member], qualifier: str, *, traits: bool = True) -> dict[str, str]:
+        """Returns each member's key. If another model has taken a name, the new ones all start with `qualifier`."""
+        members, tied = list(members), dict[Hashable, list[Member]]()
+        for member in members:
+            if self.key_of(member.value) is None:
+                tied.setdefault(_identity(member.value), []).append(member)
+        taken = {name for tensor in self.values() for name in tensor.names}
+        prefix, new = "", [member.name for group in tied.values() for member in group]
+        while any(prefix + name in taken for name in new):
+            prefix = f"{qualifier}.{prefix}"
+        for group in tied.values():
+            group.sort(key=lambda member: not member.persistent)
+            names, (_, value, persistent) = tuple(prefix + member.name for member in group), group[0]
+            tensor = StoredTensor(names, value, persistent, PARAMETER_SCOPE if self.external and persistent else None)
+            self.add(names[0], _with_trait(tensor) if traits or value.is_meta else tensor)
+        return {member.name: self._keys[_identity(member.value)] for member in members}
+
+    def change(self, key: str, **fields: object) -> None:
+        self._tensors[key] = replace(self[key], **fields)  # type: ignore[arg-type]
 
     def add_constant(self, name: str, value: torch.Tensor) -> str:
         """Enters a tensor that is neither a parameter nor a buffer. Equal ones share an entry."""
-        if key := self._keys.get(_identity(value)):
+        if key := self.key_of(value):
             return key
+        if ExternalTensorTrait.get(value):
+            return self.add(name, _with_trait(StoredTensor((), value, persistent=False)))
         for key, known in self._tensors.items():
             if not known.names and _same_bits(known.value, value):
                 return key
@@ -91,7 +128,9 @@ class TensorTable(Mapping[str, StoredTensor]):
         kept = {}
         for key, tensor in self._tensors.items():
             value = tensor.value.detach()
-            if key not in read and not self.is_external(key):
+            if key in mutated and not tensor.writable:
+                raise ExportError(f"the global '{key}' is written to, but is immutable", remedy="pass mutable=True")
+            if key not in read and not self.is_external(key) and (value.is_meta or not tensor.declared):
                 continue
             if value.is_meta and not self.is_external(key):
                 raise _no_value(key, tensor)
@@ -115,6 +154,13 @@ class TensorTable(Mapping[str, StoredTensor]):
                     )
 
 
+def _with_trait(tensor: StoredTensor) -> StoredTensor:
+    if (trait := ExternalTensorTrait.get(tensor.value)) is None:
+        return tensor
+    name = trait.external_name
+    return replace(tensor, names=(name,), scope=trait.external_scope or PARAMETER_SCOPE, symbol=f"__auto.{name}")
+
+
 def _no_value(key: str, tensor: StoredTensor) -> ExportError:
     if tensor.persistent:
         return ExportError(f"'{key}' is on the meta device, so it has no value", remedy="pass external_params=True")
@@ -132,14 +178,14 @@ def _fingerprint(value: torch.Tensor) -> tuple[int, int]:
 
 
 def _span(value: torch.Tensor) -> range | None:
-    if value.is_meta or not value.numel():
+    if value.is_meta or value.layout != torch.strided or not value.numel():
         return None
     last = sum((size - 1) * stride for size, stride in zip(value.shape, value.stride(), strict=True))
     return range(value.data_ptr(), value.data_ptr() + (last + 1) * value.itemsize)
 
 
 def _identity(value: torch.Tensor) -> Hashable:
-    return (_span(value) or id(value), value.device, value.dtype, value.shape, value.stride())
+    return (span, value.device, value.dtype, value.shape, value.stride()) if (span := _span(value)) else id(value)
 
 
 def _same_bits(left: torch.Tensor, right: torch.Tensor) -> bool:

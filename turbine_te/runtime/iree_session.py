@@ -22,8 +22,8 @@ from turbine_te.runtime.manifest import (
     Manifest,
     Variant,
 )
-from turbine_te.runtime.parameters import ParameterFile
-from turbine_te.runtime.session import NUMBERS, explained, needless_parameters
+from turbine_te.runtime.parameters import ParameterFile, Params, open_parameters
+from turbine_te.runtime.session import NUMBERS, explained
 
 MAX_THREADS = 64  # the most workers that one IREE executor has
 _ALIGNMENT = 64  # compiled code assumes it of every buffer
@@ -42,7 +42,7 @@ _flags_lock = threading.Lock()
 
 
 class IreeSession:
-    def __init__(self, path: Path, params: Path | None, threads: int) -> None:
+    def __init__(self, path: Path, params: Params | None, threads: int) -> None:
         instance, module = _instance(), _map_module(path)
         lend_for_life(self, module.stashed_flatbuffer_blob)
         self._reset = module.lookup_function(RESET_FUNCTION)
@@ -57,13 +57,13 @@ class IreeSession:
         self._parameters = _open_parameters(self.manifest, path, params)
         modules = [rt.create_hal_module(instance, self._device), module]
         if self._parameters:
-            modules.insert(0, rt.create_io_parameters_module(instance, self._parameters.provider()))
+            modules.insert(0, rt.create_io_parameters_module(instance, *(file.provider() for file in self._parameters)))
         try:
             self._context = rt.VmContext(instance, modules)
         except (RuntimeError, ValueError) as error:
             raise ArtifactError(f"'{path}' cannot run here: {error}") from error
-        if self._parameters:
-            self._parameters.release_repacked()
+        for file in self._parameters:
+            file.release_repacked()
         variants = [variant for entry in self.manifest.entry_points for variant in entry.variants]
         self._functions = {variant.function: module.lookup_function(variant.function) for variant in variants}
 
@@ -75,7 +75,7 @@ class IreeSession:
         lent = []
         for spec, value in zip(variant.inputs, values, strict=True):
             if spec.shape is None:
-                inputs.push_int(value)
+                (inputs.push_float if isinstance(value, float) else inputs.push_int)(value)
                 lent.append(value)
             else:
                 array, buffer = self._lend(value)
@@ -157,16 +157,14 @@ def _map_module(path: Path) -> rt.VmModule:
         raise ArtifactError(f"'{path}' is damaged, or is not a module for this release of IREE: {error}") from error
 
 
-def _open_parameters(manifest: Manifest, module: Path, params: Path | None) -> ParameterFile | None:
-    needed = [tensor for tensor in manifest.tensors if tensor.external]
-    if not needed:
-        if params is not None:
-            raise needless_parameters(module)
-        return None
-    beside = module.with_suffix(".irpa")
-    if params is None and not beside.exists():
-        raise ArtifactError(
-            f"'{module}' needs parameters such as '{needed[0].names[0]}', and '{beside}' does not exist",
-            remedy="put that file beside the module, or pass params= an .irpa or .safetensors file",
-        )
-    return ParameterFile(params or beside, needed)
+def _open_parameters(manifest: Manifest, module: Path, params: Params | None) -> list[ParameterFile]:
+    if params is None:
+        needed, params = [tensor for tensor in manifest.tensors if tensor.external], module.with_suffix(".irpa")
+        if not needed:
+            return []
+        if not params.exists():
+            raise ArtifactError(
+                f"'{module}' needs parameters such as '{needed[0].names[0]}', and '{params}' does not exist",
+                remedy="put that file beside the module, or pass params= an .irpa or .safetensors file",
+            )
+    return open_parameters(manifest, module, params)

@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 from turbine_te.errors import ArtifactError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST_KEY = "turbine_te.manifest"
 RESET_FUNCTION = "turbine_te$reset"  # every module has it, so its attributes also carry the manifest
 PARAMETER_SCOPE = "model"
@@ -20,7 +20,7 @@ SIZE_CHECK, VALUE_CHECK, END_OF_CHECK = "[size] ", "[value] ", " [end]"
 
 @dataclass
 class ValueSpec:
-    """A tensor or, without a shape, a Python `int`, `float` or `bool`. A dynamic size is given as its formula."""
+    """A tensor or, without a shape, a Python number. A dynamic size is given as its formula."""
 
     name: str
     dtype: str
@@ -64,6 +64,7 @@ class Variant:
     requirements: list[Any] = field(default_factory=list)
     tensor_names: dict[str, str] = field(default_factory=dict)
     in_place: list[str] = field(default_factory=list)
+    traces: list[Any] = field(default_factory=list)  # each traced key, with the ONNX outputs that hold its tensors
 
 
 @dataclass
@@ -75,7 +76,7 @@ class EntryPoint:
 
 @dataclass
 class StoredSpec:
-    """A parameter or buffer. Tied tensors have several names, of which the first is the key."""
+    """A parameter or buffer. Tied tensors have several names, of which a module asks a file for the first."""
 
     names: list[str]
     dtype: str
@@ -83,6 +84,11 @@ class StoredSpec:
     external: bool
     mutable: bool
     repacked: bool = False  # it is read once, at load
+    key: str = ""  # tells it from the artifact's other tensors, which may have the same name in another scope
+    scope: str = PARAMETER_SCOPE
+
+    def __post_init__(self) -> None:
+        self.key = self.key or self.names[0]
 
 
 @dataclass

@@ -1,30 +1,31 @@
 """`load`, and the callable that it returns."""
 
-import operator
+import numbers
 import os
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from turbine_te.errors import InputError, UsageError
+from turbine_te.errors import ArtifactError, InputError, UsageError
 from turbine_te.runtime import arrays, machine, structure
 from turbine_te.runtime.iree_session import MAX_THREADS, IreeSession
 from turbine_te.runtime.manifest import EntryPoint, Manifest, ValueSpec, Variant
-from turbine_te.runtime.session import Session, SizeError
+from turbine_te.runtime.parameters import Params
+from turbine_te.runtime.session import NUMBERS, Session, SizeError
+
+_File = str | os.PathLike[str]
 
 
-def load(
-    path: str | os.PathLike[str], params: str | os.PathLike[str] | None = None, threads: int | None = None
-) -> "LoadedModel":
+def load(path: _File, params: _File | Mapping[str, _File] | None = None, threads: int | None = None) -> "LoadedModel":
     """Loads a compiled module as a callable with the model's own signature.
 
     Args:
         path: An `.onnx` file, or a `.vmfb` file. That is native code: load only what you would run as a program.
-        params: An `.irpa` or `.safetensors` file, for a module exported with `external_params=True`. By default
-            they come from the file that was written beside it.
+        params: An `.irpa` or `.safetensors` file, for a module with external parameters, or a dict of them by scope.
+            By default they come from the file beside it.
         threads: How many cores to use. By default, all that the process is allowed.
     """
     if threads is None:
@@ -32,10 +33,14 @@ def load(
     if not isinstance(threads, int) or not 1 <= threads <= MAX_THREADS:
         raise UsageError(f"threads must be an integer from 1 to {MAX_THREADS}, but got {threads!r}")
     engine = _onnx_engine() if Path(path).suffix.lower() == ".onnx" else IreeSession
-    return LoadedModel(engine(Path(path), None if params is None else Path(params), threads), threads)
+    if isinstance(params, Mapping):
+        files: Params | None = {scope: Path(file) for scope, file in params.items()}
+    else:
+        files = None if params is None else Path(params)
+    return LoadedModel(engine(Path(path), files, threads), threads)
 
 
-def _onnx_engine() -> Callable[[Path, Path | None, int], Session]:
+def _onnx_engine() -> Callable[[Path, Params | None, int], Session]:
     try:
         from turbine_te.runtime.onnx_session import OnnxSession
     except ModuleNotFoundError as error:
@@ -44,7 +49,7 @@ def _onnx_engine() -> Callable[[Path, Path | None, int], Session]:
 
 
 class LoadedModel:
-    """Calling it runs the first entry point; each entry point is also an attribute.
+    """Calling it runs the first entry point; each entry point is also an attribute and an item.
 
     State carries over from call to call. Calls from several threads take turns.
     """
@@ -53,9 +58,13 @@ class LoadedModel:
         self._session = session
         self.manifest: Manifest = session.manifest
         self.threads = threads
+        if not self.manifest.entry_points:
+            raise ArtifactError("the module has no public function")
         self._entry_points = {entry.name: _Caller(session, entry) for entry in self.manifest.entry_points}
         self._first = next(iter(self._entry_points.values()))
         self.__signature__ = self._first.__signature__
+        if "reset" in self._entry_points:
+            vars(self)["reset"] = self._entry_points["reset"]
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._first(*args, **kwargs)
@@ -66,15 +75,15 @@ class LoadedModel:
             raise AttributeError(f"the module has no entry point '{name}'; it has {', '.join(entry_points)}")
         return entry_points[name]
 
+    def __getitem__(self, name: str) -> "_Caller":
+        return self._entry_points[name]
+
     def __dir__(self) -> list[str]:
         return [*super().__dir__(), *self._entry_points]
 
     def reset(self) -> None:
-        """Restores the state that the model had when it was loaded."""
+        """Restores the state that the model had when it was loaded. An entry point of this name hides it."""
         self._session.reset()
-
-
-RESERVED_NAMES = ("manifest", "reset", "threads")  # an entry point of that name would be hidden
 
 
 class _Caller:
@@ -113,11 +122,9 @@ class _Caller:
 
 
 def _checked(spec: ValueSpec, value: Any) -> Any:
-    """An argument as an array or an integer, once its type, rank and fixed sizes are as exported."""
+    """An argument as an array or a number, once its type, rank and fixed sizes are as exported."""
     if spec.shape is None:
-        if not isinstance(value, int | np.integer) or not -(2**63) <= value < 2**63:
-            raise InputError(f"argument '{spec.name}' must be a 64-bit integer, but got {value!r}")
-        return operator.index(value)
+        return _checked_number(spec, value)
     if arrays.is_torch_tensor(value):
         if not value.is_cpu or value.is_nested or arrays.dtype_name(value.layout) != "strided":
             raise InputError(f"argument '{spec.name}' must be a dense CPU tensor, but got a {value.type()}")
@@ -134,6 +141,19 @@ def _checked(spec: ValueSpec, value: Any) -> Any:
         expected = f"shape {shape}" if value.ndim == len(spec.shape) else f"rank {len(spec.shape)}, with shape {shape}"
         raise InputError(f"argument '{spec.name}' must have {expected}, but got shape {list(value.shape)}")
     return value
+
+
+def _checked_number(spec: ValueSpec, value: Any) -> Any:
+    kind = NUMBERS[spec.dtype]
+    if kind is int:
+        limits = np.iinfo(spec.dtype)
+        fits = isinstance(value, numbers.Integral) and limits.min <= int(value) <= limits.max
+        wanted = f"a {limits.bits}-bit integer"
+    else:
+        fits, wanted = isinstance(value, numbers.Real if kind is float else bool | np.bool), f"a {kind.__name__}"
+    if not fits:
+        raise InputError(f"argument '{spec.name}' must be {wanted}, but got {value!r}")
+    return kind(value)
 
 
 def _fits(spec: ValueSpec, value: Any) -> bool:

@@ -1,6 +1,7 @@
 """Runs the files of an ONNX export on onnxruntime, and carries their state from call to call."""
 
 import ctypes
+import sys
 import threading
 from collections.abc import Sequence
 from pathlib import Path
@@ -14,15 +15,15 @@ from onnx import helper, numpy_helper
 from turbine_te.errors import ArtifactError, UsageError
 from turbine_te.runtime.arrays import Array, numpy_dtype
 from turbine_te.runtime.manifest import MANIFEST_KEY, NEXT_SUFFIX, Manifest, Variant, onnx_paths
-from turbine_te.runtime.parameters import ParameterFile
+from turbine_te.runtime.parameters import Params, open_parameters
 from turbine_te.runtime.requirements import check_sizes
-from turbine_te.runtime.session import NUMBERS, explained, needless_parameters
+from turbine_te.runtime.session import NUMBERS, explained
 
 _FATAL_ONLY = 4  # errors are raised, so they need not be logged too
 
 
 class OnnxSession:
-    def __init__(self, path: Path, params: Path | None, threads: int) -> None:
+    def __init__(self, path: Path, params: Params | None, threads: int) -> None:
         first = _read(path)
         text = next((entry.value for entry in first.metadata_props if entry.key == MANIFEST_KEY), None)
         if text is None:
@@ -32,7 +33,7 @@ class OnnxSession:
         self._replaced = _read_parameters(self.manifest, path, params)
         self._kept_alive: list[Any] = []
         self._initial: dict[str, Array] = {}
-        self._mutable = {tensor.names[0] for tensor in self.manifest.tensors if tensor.mutable}
+        self._mutable = {tensor.key for tensor in self.manifest.tensors if tensor.mutable}
         variants = [variant for entry in self.manifest.entry_points for variant in entry.variants]
         self._sessions = {
             variant.function: self._open(each, first if each == path else _read(each), variant, threads)
@@ -40,6 +41,10 @@ class OnnxSession:
         }
         self._outputs = {
             name: [each.name for each in session.get_outputs()] for name, session in self._sessions.items()
+        }
+        self._state_keys = {
+            variant.function: {name: key for name, key in variant.tensor_names.items() if key in self._mutable}
+            for variant in variants
         }
         self.reset()
 
@@ -50,13 +55,12 @@ class OnnxSession:
     def call(self, variant: Variant, values: Sequence[Any]) -> list[Any]:
         check_sizes(variant, values)
         session, names = self._sessions[variant.function], self._outputs[variant.function]
-        binding = session.io_binding()
+        binding, state = session.io_binding(), self._state_keys[variant.function]
         inputs = [
-            np.asarray(value, np.int64 if spec.shape is None else None, order="C")
+            np.asarray(value, spec.dtype if spec.shape is None else None, order="C")
             for spec, value in zip(variant.inputs, values, strict=True)
         ]
         with self._lock:
-            state = {name: key for name, key in variant.tensor_names.items() if key in self._state}
             for spec, array in zip(variant.inputs, inputs, strict=True):
                 binding.bind_input(spec.name, *_place(array))
             for name, key in state.items():
@@ -76,6 +80,8 @@ class OnnxSession:
             self._state.update(
                 {key: outputs[name + NEXT_SUFFIX] for name, key in state.items() if name + NEXT_SUFFIX in outputs}
             )
+        for key, traced in variant.traces:
+            print(f"=== {key} ===", *(outputs[name] for name in traced), sep="\n", file=sys.stderr)
         for index in variant.mutated_inputs:
             if (name := variant.inputs[index].name + NEXT_SUFFIX) in outputs:
                 values[index][...] = outputs[name]
@@ -116,7 +122,7 @@ def _read(path: Path) -> onnx.ModelProto:
         raise ArtifactError(f"cannot read the model '{path}': {error}") from error
 
 
-def _read_parameters(manifest: Manifest, path: Path, params: Path | None) -> dict[str, Array]:
+def _read_parameters(manifest: Manifest, path: Path, params: Params | None) -> dict[str, Array]:
     if params is None:
         return {}
     if manifest.folded:
@@ -124,9 +130,7 @@ def _read_parameters(manifest: Manifest, path: Path, params: Path | None) -> dic
             f"params= cannot apply to '{path}', in which '{manifest.folded[0]}' was folded into codes or scales",
             remedy="export the result of turbine_te.quantize, whose codes and scales are parameters themselves",
         )
-    if not (needed := [tensor for tensor in manifest.tensors if tensor.external]):
-        raise needless_parameters(path)
-    return ParameterFile(params, needed).arrays()
+    return {key: array for file in open_parameters(manifest, path, params) for key, array in file.arrays().items()}
 
 
 def _place(array: Array) -> tuple[Any, ...]:

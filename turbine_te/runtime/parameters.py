@@ -4,6 +4,7 @@ import ctypes
 import json
 import math
 import mmap
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,9 +13,9 @@ import iree.runtime as rt
 import numpy as np
 import safetensors
 
-from turbine_te.errors import ArtifactError
+from turbine_te.errors import ArtifactError, UsageError
 from turbine_te.runtime.arrays import Array, as_bytes, numpy_dtype
-from turbine_te.runtime.manifest import PARAMETER_SCOPE, StoredSpec
+from turbine_te.runtime.manifest import Manifest, StoredSpec
 
 # An archive knows only byte lengths. Types and shapes go in each entry's metadata, as iree-turbine spells them.
 _METADATA_PREFIX = "PYTORCH:"
@@ -31,24 +32,53 @@ _SAFETENSORS_DTYPES = {
 _PROBLEMS_SHOWN = 8
 
 
+Params = Path | Mapping[str, Path]  # one file, or one for each scope
+
+
+def add_array(index: rt.ParameterIndex, name: str, array: Array) -> None:
+    description = json.dumps({"type": "Tensor", "dtype": array.dtype.name, "shape": array.shape})
+    index.add_buffer(name, as_bytes(np.ascontiguousarray(array)), metadata=_METADATA_PREFIX + description)
+
+
 def write_archive(path: Path, tensors: Mapping[str, Array]) -> None:
     index = rt.ParameterIndex()
     for name, array in tensors.items():
-        description = json.dumps({"type": "Tensor", "dtype": array.dtype.name, "shape": array.shape})
-        content = as_bytes(np.ascontiguousarray(array))
-        index.add_buffer(name, content, metadata=_METADATA_PREFIX + description)
+        add_array(index, name, array)
     index.create_archive_file(str(path))
 
 
+def open_parameters(manifest: Manifest, module: Path, params: Params) -> "list[ParameterFile]":
+    """The file of each scope that the module reads."""
+    scopes: dict[str, list[StoredSpec]] = {}
+    for tensor in manifest.tensors:
+        if tensor.external:
+            scopes.setdefault(tensor.scope, []).append(tensor)
+    if not scopes:
+        raise UsageError(
+            f"params= was given, but '{module}' reads no parameter file", remedy="export with external_params=True"
+        )
+    if isinstance(params, Path):
+        names = Counter(tensor.names[0] for needed in scopes.values() for tensor in needed)
+        if shared := [name for name, count in names.items() if count > 1]:
+            raise UsageError(
+                f"'{module}' reads '{shared[0]}' in several scopes, which one file cannot tell apart",
+                remedy=f"pass params= a dict with a file for each of {list(scopes)}",
+            )
+        params = dict.fromkeys(scopes, params)
+    if params.keys() != scopes.keys():
+        raise UsageError(f"'{module}' reads the scopes {list(scopes)}, but params= has {list(params)}")
+    return [ParameterFile(params[scope], needed) for scope, needed in scopes.items()]
+
+
 @dataclass(frozen=True)
-class _Entry:
+class Entry:
     stored: rt.ParameterIndexEntry
     dtype: str | None = None
     shape: list[int] | None = None
 
 
 class ParameterFile:
-    """A mapped file, checked against the tensors that a module needs."""
+    """A mapped file, checked against the tensors that a module needs of one scope."""
 
     def __init__(self, path: Path, needed: Sequence[StoredSpec]) -> None:
         if path.suffix not in (".irpa", ".safetensors"):
@@ -69,12 +99,12 @@ class ParameterFile:
             raise ArtifactError("\n  ".join(lines))
 
     def provider(self) -> rt.ParameterProvider:
-        return self._index.create_provider(scope=PARAMETER_SCOPE)
+        return self._index.create_provider(scope=self._found[0][0].scope)
 
     def arrays(self) -> dict[str, Array]:
         """A copy of each tensor, by its key."""
         return {
-            spec.names[0]: _content(entry).view(numpy_dtype(spec.dtype)).reshape(spec.shape)
+            spec.key: entry_bytes(entry).view(numpy_dtype(spec.dtype)).reshape(spec.shape)
             for spec, entry in self._found
         }
 
@@ -94,37 +124,37 @@ class ParameterFile:
         handle, offset = entry.file_storage
         self._index.add_from_file_handle(spec.names[0], handle, entry.length, offset=offset)
 
-    def _read_entries(self, path: Path) -> dict[str, _Entry]:
+    def _read_entries(self, path: Path) -> dict[str, Entry]:
         self._file_index = index = rt.ParameterIndex()
         try:
             # IREE must own the mapping: its workers would release a Python one without holding the GIL.
             index.load(str(path), mmap=True)
             if path.suffix == ".irpa":
-                return {name: _describe(entry) for name, entry in index.items()}
+                return {name: describe_entry(entry) for name, entry in index.items()}
             with safetensors.safe_open(path, "numpy") as file:
                 slices = [(name, entry, file.get_slice(name)) for name, entry in index.items()]
                 return {
-                    name: _Entry(entry, _SAFETENSORS_DTYPES.get(view.get_dtype(), view.get_dtype()), view.get_shape())
+                    name: Entry(entry, _SAFETENSORS_DTYPES.get(view.get_dtype(), view.get_dtype()), view.get_shape())
                     for name, entry, view in slices
                 }
         except (ValueError, RuntimeError, LookupError, TypeError, safetensors.SafetensorError) as error:
             raise ArtifactError(f"'{path}' cannot be read as a {path.suffix} file: {error}") from error
 
 
-def _content(entry: rt.ParameterIndexEntry) -> Array:
+def entry_bytes(entry: rt.ParameterIndexEntry) -> Array:
     pattern = np.frombuffer(entry.splat_pattern if entry.is_splat else entry.file_view, np.uint8)
     return np.resize(pattern, entry.length)
 
 
-def _describe(entry: rt.ParameterIndexEntry) -> _Entry:
+def describe_entry(entry: rt.ParameterIndexEntry) -> Entry:
     metadata = entry.metadata.decode(errors="replace")
     if not metadata.startswith(_METADATA_PREFIX):
-        return _Entry(entry)
+        return Entry(entry)
     description = json.loads(metadata.removeprefix(_METADATA_PREFIX))
-    return _Entry(entry, description["dtype"], description["shape"])
+    return Entry(entry, description["dtype"], description["shape"])
 
 
-def _mismatch(spec: StoredSpec, found: Mapping[str, _Entry]) -> str | None:
+def _mismatch(spec: StoredSpec, found: Mapping[str, Entry]) -> str | None:
     expected = f"{spec.dtype} of shape {spec.shape}"
     if not found:
         return f"'{spec.names[0]}' is missing; expected {expected}"
@@ -134,7 +164,7 @@ def _mismatch(spec: StoredSpec, found: Mapping[str, _Entry]) -> str | None:
             return f"'{name}' is {entry.dtype} of shape {entry.shape}; expected {expected}"
         if entry.stored.length != length:
             return f"'{name}' has {entry.stored.length} bytes; expected {length}, for {expected}"
-    contents = [_content(entry.stored) for entry in found.values()] if len(found) > 1 else []
+    contents = [entry_bytes(entry.stored) for entry in found.values()] if len(found) > 1 else []
     if any(not np.array_equal(contents[0], other) for other in contents[1:]):
         return f"{' and '.join(map(repr, found))} differ, but they were one tied tensor at export"
     return None

@@ -2,13 +2,17 @@
 
 import re
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any, Protocol
 
-from turbine_te.errors import InputError, TurbineError, UsageError
+from turbine_te.errors import InputError, TurbineError
 from turbine_te.runtime.manifest import END_OF_CHECK, SIZE_CHECK, VALUE_CHECK, Manifest, Variant
 
-NUMBERS = {"int": int, "float": float, "bool": bool}
+# The Python type of each kind of number. To NumPy, `int` and `float` name the 64-bit types.
+NUMBERS: dict[str, Any] = {
+    "bool": bool,
+    **dict.fromkeys(("int", "int32", "int64"), int),
+    **dict.fromkeys(("float", "float32", "float64"), float),
+}
 _FAILED_CHECK = re.compile(
     f"({re.escape(SIZE_CHECK)}|{re.escape(VALUE_CHECK)})(.*?){re.escape(END_OF_CHECK)}", re.DOTALL
 )
@@ -34,9 +38,3 @@ def explained(error: Exception) -> TurbineError:
     if failed := _FAILED_CHECK.search(str(error)):
         return (SizeError if failed[1] == SIZE_CHECK else InputError)(failed[2])
     return TurbineError(f"the model failed while running: {error}")
-
-
-def needless_parameters(path: Path) -> UsageError:
-    return UsageError(
-        f"params= was given, but '{path}' reads no parameter file", remedy="export with external_params=True"
-    )

@@ -47,11 +47,19 @@ class HostCode:
         device = self.define(f"hal.devices.get {self.index(0)} : !hal.device", "!hal.device")
         return self.define(f'hal.fence.create device({typed([device])}) flags("None") : {FENCE}', FENCE).name
 
+    def size(self, argument: Value, axis: int | None) -> Value:
+        """Of a tensor argument along an axis, or an integer argument's value."""
+        if axis is None:
+            return self.define(f"arith.index_cast {typed([argument])} to index", "index")
+        return self.define(f"hal.buffer_view.dim<{typed([argument])}>[{axis}] : index", "index")
+
     def import_tensor(self, argument: Value, example: Any, name: str) -> Value:
-        if argument.type != VIEW:
+        if not isinstance(example, torch.Tensor):
             return argument
+        if argument.type != VIEW:
+            return self.define(f"tensor.from_elements {argument.name} : {builtin_type(example)}", builtin_type(example))
         axes = [axis for axis, size in enumerate(dimensions(example.shape)) if size == "?"]
-        sizes = [self.define(f"hal.buffer_view.dim<{typed([argument])}>[{axis}] : index", "index") for axis in axes]
+        sizes = [self.size(argument, axis) for axis in axes]
         source, result = f"{argument.name} {quote(name)} : {VIEW}", builtin_type(example)
         return self.define(f"hal.tensor.import wait(%wait) => {source} -> {result}{_braced(sizes)}", result)
 
@@ -80,8 +88,10 @@ class HostCode:
     def alias(self, value: Value, storage: Value, fence: str) -> Value:
         return self.define(f"hal.tensor.alias wait({fence}) => {self._shaped(value)} to {typed([storage])}", value.type)
 
-    def export(self, value: Value) -> Value:
-        return self.define(f"hal.tensor.export {self._shaped(value)} -> {VIEW}", VIEW) if value.is_tensor else value
+    def export(self, value: Value, abi_type: str) -> Value:
+        if abi_type == VIEW:
+            return self.define(f"hal.tensor.export {self._shaped(value)} -> {VIEW}", VIEW)
+        return self.define(f"tensor.extract {value.name}[] : {value.type}", abi_type) if value.is_tensor else value
 
     def check(self, status: Value, messages: Sequence[str]) -> None:
         code = self.define(f"tensor.extract {status.name}[] : {status.type}", "i32")

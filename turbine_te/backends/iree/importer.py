@@ -31,9 +31,8 @@ _WRITES = (aten.slice_scatter, aten.index_put, aten.scatter, aten.scatter_add, a
 
 def returned(function: Function) -> list[Any]:
     """What the MLIR function returns: the results that are not constants, the updates, and the status."""
-    results, updates, status = function.outputs
-    variable = [result for result in results if isinstance(result, (Node, *SYMBOLIC))]
-    return [*variable, *(new for _, new in updates), *([status] if status else [])]
+    _, updates, status = function.outputs
+    return [*function.outputs.variable.values(), *(new for _, new in updates), *([status] if status else [])]
 
 
 def is_supported(context: ir.Context, node: Node) -> bool:

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 
@@ -12,11 +12,10 @@ from iree.compiler import ir
 
 from turbine_te.backends.iree import entry_points
 from turbine_te.backends.iree.compiler import Origins
-from turbine_te.backends.iree.entry_points import global_symbol
 from turbine_te.backends.iree.importer import FunctionImporter, is_supported
 from turbine_te.backends.iree.kernel_calls import call_kernel, use_kernels
 from turbine_te.backends.iree.lowerings import lowerings
-from turbine_te.backends.iree.syntax import builtin_type, quote
+from turbine_te.backends.iree.syntax import builtin_type, quote, reference
 from turbine_te.backends.iree.targets import Target
 from turbine_te.dynamo.describe import describe
 from turbine_te.dynamo.nodes import refuse_unsupported
@@ -26,9 +25,9 @@ from turbine_te.dynamo.program import STORED, Program
 from turbine_te.dynamo.rewrite import apply_rules
 from turbine_te.dynamo.tensors import StoredTensor
 from turbine_te.runtime import arrays
-from turbine_te.runtime.manifest import MANIFEST_KEY, PARAMETER_SCOPE, RESET_FUNCTION, Manifest
+from turbine_te.runtime.manifest import MANIFEST_KEY, RESET_FUNCTION, Manifest
 
-_INITIAL = "_initial"  # the prefix of the global that holds a state tensor's first value
+_INITIAL = "$initial"  # ends the name of the global that holds a state tensor's first value
 _INLINE_BYTES = 256  # IREE puts such constants inside its kernels, where it cannot convert a bfloat16 resource
 
 
@@ -61,13 +60,16 @@ def build_module(program: Program, target: Target | None, context: ir.Context) -
         manifest.architecture, manifest.cpu_features = target.architecture, list(target.features)
 
     examples = {node.meta[STORED]: node.meta["val"] for function in functions for node in function.stored}
+    if not target:  # people read this module, and look for the globals that they declared
+        examples = {key: each.value for key, each in program.tensors.items() if each.declared} | examples
+    names = _global_names(program, examples)
     parts = [
-        *_globals(program, examples),
-        *(kernel.render(symbol) for kernel, symbol in kernels.items()),
+        *_globals(program, examples, names),
+        *(kernel.render(name) for kernel, name in kernels.items()),
         *map(entry_points.declare_pure, functions),
-        *([entry_points.initializer(prepare, prepared)] if prepared else []),
-        _reset(program, examples, manifest),
-        *map(entry_points.entry_point, program.functions),
+        *([entry_points.initializer(prepare, prepared, names)] if prepared else []),
+        _reset(program, examples, names, manifest),
+        *(entry_points.public_functions(entry, names) for entry in program.entry_points),
     ]
     with context, ir.Location.unknown():
         module = ir.Module.parse("\n".join([f"module @{quote(program.name)} {{", *parts, "}"]))
@@ -75,7 +77,7 @@ def build_module(program: Program, target: Target | None, context: ir.Context) -
         for key in examples:
             if key in program.tensors and not program.tensors.is_external(key):
                 tensor = program.tensors[key]
-                name = f"{_INITIAL if tensor.mutable else '_params'}.{key}"
+                name = names[key] + (_INITIAL if tensor.mutable else "")
                 symbols[name].attributes["initial_value"] = _contents(tensor)
         origins = {}
         for number, function in enumerate(functions):
@@ -84,28 +86,39 @@ def build_module(program: Program, target: Target | None, context: ir.Context) -
     return BuiltModule(module, origins)
 
 
-def _globals(program: Program, examples: dict[str, torch.Tensor]) -> Iterator[str]:
+def _global_names(program: Program, keys: Iterable[str]) -> dict[str, str]:
+    names, taken = {}, {function.name for function in program.functions}
+    for key in keys:
+        name = (key in program.tensors and program.tensors[key].symbol) or f"_params.{key}"
+        while name in taken:
+            name += "'"
+        taken.update((name, name + _INITIAL))
+        names[key] = name
+    return names
+
+
+def _globals(program: Program, examples: dict[str, torch.Tensor], names: Mapping[str, str]) -> Iterator[str]:
     for key, example in examples.items():
-        symbol, source = global_symbol(key), ""
-        if key in program.tensors and program.tensors.is_external(key):
-            source = f" = #flow.parameter.named<{quote(PARAMETER_SCOPE)}::{_parameter_key(program.tensors[key])}>"
-        if key in program.tensors and program.tensors[key].mutable:
-            yield f"util.global private mutable {symbol} : {builtin_type(example)}"
-            symbol = global_symbol(key, _INITIAL)
-        yield f"util.global private {symbol}{source} : {builtin_type(example)}"
+        name, source, tensor = names[key], "", program.tensors.get(key)
+        if tensor and tensor.scope:
+            source = f" = #flow.parameter.named<{_parameter_text(tensor.scope)}::{_parameter_text(tensor.names[0])}>"
+        if tensor and tensor.mutable:
+            yield f"util.global private mutable {reference(name)} : {builtin_type(example)}"
+            name += _INITIAL
+        yield f"util.global private {reference(name)}{source} : {builtin_type(example)}"
 
 
-def _parameter_key(tensor: StoredTensor) -> str:
+def _parameter_text(text: str) -> str:
     """IREE writes a key back out without escaping it, so it is escaped once more for the compiler to read."""
-    return quote(re.sub(r'["\\\x00-\x1f]', lambda found: quote(found[0])[1:-1], tensor.names[0]))
+    return quote(re.sub(r'["\\\x00-\x1f]', lambda found: quote(found[0])[1:-1], text))
 
 
-def _reset(program: Program, examples: dict[str, torch.Tensor], manifest: Manifest) -> str:
+def _reset(program: Program, examples: dict[str, torch.Tensor], names: Mapping[str, str], manifest: Manifest) -> str:
     state = [key for key in examples if key in program.tensors and program.tensors[key].mutable]
     body = "".join(
         f"""
-  %state{number} = util.global.load {global_symbol(key, _INITIAL)} : {builtin_type(examples[key])}
-  util.global.store %state{number}, {global_symbol(key)} : {builtin_type(examples[key])}"""
+  %state{number} = util.global.load {reference(names[key] + _INITIAL)} : {builtin_type(examples[key])}
+  util.global.store %state{number}, {reference(names[key])} : {builtin_type(examples[key])}"""
         for number, key in enumerate(state)
     )
     reflection = f"iree.reflection = {{{quote(MANIFEST_KEY)} = {quote(manifest.to_json())}}}"

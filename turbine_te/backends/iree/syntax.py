@@ -18,9 +18,13 @@ SCALARS = {
 
 
 def quote(text: str) -> str:
-    """A string literal, which also serves as a symbol's name after `@`."""
+    """A string literal."""
     plain = {code for code in range(0x20, 0x7F) if chr(code) not in '"\\'}
     return '"' + "".join(chr(code) if code in plain else f"\\{code:02X}" for code in text.encode()) + '"'
+
+
+def reference(name: str) -> str:
+    return "@" + quote(name)
 
 
 def dimensions(shape: Sequence[Any]) -> list[str]:
@@ -32,8 +36,11 @@ def dimensions(shape: Sequence[Any]) -> list[str]:
 def builtin_type(example: Any) -> str:
     if not isinstance(example, torch.Tensor):
         return SCALARS[type(example)][0]
-    element = _element(example.dtype).removeprefix("s").removeprefix("u")  # builtin integers have no sign
-    return f"tensor<{'x'.join([*dimensions(example.shape), element])}>"
+    return f"tensor<{'x'.join([*dimensions(example.shape), element_type(example.dtype)])}>"
+
+
+def element_type(dtype: torch.dtype) -> str:
+    return _element(dtype).removeprefix("s").removeprefix("u")  # builtin integers have no sign
 
 
 def torch_type(example: Any) -> str:

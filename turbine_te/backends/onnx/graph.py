@@ -6,6 +6,7 @@ from typing import Any
 
 import onnx_ir as ir
 import onnxscript
+import sympy
 import torch
 from onnx_ir.passes import common as passes
 from onnxscript import opset19 as op
@@ -26,7 +27,7 @@ from turbine_te.dynamo.nodes import (
     value_of,
 )
 from turbine_te.dynamo.program import STORED, Function
-from turbine_te.dynamo.sizes import SYMBOLIC, expression
+from turbine_te.dynamo.sizes import expression
 from turbine_te.dynamo.tensors import TensorTable
 from turbine_te.errors import ExportError, TurbineError
 from turbine_te.runtime.manifest import END_OF_CHECK, NEXT_SUFFIX, SIZE_CHECK, VALUE_CHECK, Variant
@@ -115,7 +116,7 @@ class GraphBuilder:
             self._graph.register_initializer(self._values.typed(value, dtype, shape))
             self._initializers[key, *shape] = value
             if stored.mutable or self._tensors.is_external(key):
-                self._variant.tensor_names[name] = stored.names[0]
+                self._variant.tensor_names[name] = key
         return self._initializers[key, *shape]
 
     def _translate(self, node: Node) -> None:
@@ -153,7 +154,7 @@ class GraphBuilder:
             gather.producer().name = self._unique(message + END_OF_CHECK)
 
     def _add_outputs(self) -> None:
-        results, updates, status = self._function.outputs
+        _, updates, status = self._function.outputs
         if status is not None:
             for number, message in enumerate(self._function.checks, start=1):
                 failure = op.Constant(value=ir.tensor(number, dtype=ir.DataType.INT32))
@@ -164,12 +165,13 @@ class GraphBuilder:
             written = self._output(source.name + NEXT_SUFFIX, new)
             if STORED in old.meta and _is_written_in_place(old, new) and written.producer().inputs[0] is source:
                 self._variant.in_place.append(source.name)
-        variable = [result for result in results if isinstance(result, (Node, *SYMBOLIC))]
-        for spec, result in zip(self._variant.outputs, variable, strict=True):
+        for spec, result in zip(self._variant.outputs, self._function.outputs.variable.values(), strict=True):
             spec.name = self._output(spec.name, result).name
         outputs = list(self._graph.outputs)
         self._graph.outputs.clear()
         self._graph.outputs.extend(outputs[len(changed) :] + outputs[: len(changed)])
+        if not outputs:  # onnxruntime runs no graph that has none
+            self._graph.outputs.append(self._scalars(sympy.true))
 
     def _output(self, name: str, item: Any) -> Any:
         dtype, shape = _type_and_shape(value_of(item))

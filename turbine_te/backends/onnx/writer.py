@@ -38,6 +38,8 @@ def save_onnx(program: Program, path: Path, runtime: str, opset: int | None) -> 
     allowed, default = _OPSETS[runtime]
     if (opset := default if opset is None else opset) not in allowed:
         raise UsageError(f"for {runtime}, opset must be from {allowed[0]} to {allowed[-1]}, but got {opset!r}")
+    if not program.entry_points:
+        raise ExportError("the module has no public function, so there is no ONNX graph to write")
     if meta := [key for key in program.keys_read() if program.tensors[key].value.is_meta]:
         raise ExportError(f"an ONNX file holds its weights, but '{min(meta)}' is on the meta device")
 
@@ -52,7 +54,8 @@ def save_onnx(program: Program, path: Path, runtime: str, opset: int | None) -> 
     with ExitStack() as files:
         scratches = [files.enter_context(replacing(each)) for each in paths]
         data = None
-        if size and (program.tensors.external or len(paths) > 1 or size > EMBEDDED_LIMIT):
+        is_external = program.tensors.external or any(map(program.tensors.is_external, program.tensors))
+        if size and (is_external or len(paths) > 1 or size > EMBEDDED_LIMIT):
             data = files.enter_context(files.enter_context(replacing(data_path)).open("wb"))
         store, models = _Store(program.tensors, data, data_path.name), []
         for function, variant in zip(program.functions, variants, strict=True):
