@@ -7,7 +7,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from turbine_te import aot, nn, ops, recipe
+    from turbine_te import aot, nn, ops, recipe, support
     from turbine_te.backends.onnx.translation_table import te_translation_table
     from turbine_te.errors import TurbineError
     from turbine_te.nn import autocast, fp8_autocast
@@ -25,6 +25,7 @@ __all__ = [
     "ops",
     "quantize",
     "recipe",
+    "support",
     "te_translation_table",
 ]
 

@@ -12,6 +12,7 @@ from torch.utils import _pytree as pytree
 from turbine_te.dynamo.nodes import CHECKS, argument_key, is_identity
 from turbine_te.dynamo.program import STORED, Function
 from turbine_te.dynamo.sizes import SYMBOLIC, expression
+from turbine_te.ops.iree import TRACE
 
 Fixed = Mapping[sympy.Symbol, int]  # sizes, by the symbols of their axes
 
@@ -76,7 +77,7 @@ def _number(function: Function, fixed: Fixed, numbers: dict[Hashable, int]) -> H
     def same(left: Any, right: Any) -> bool:
         return argument_key(left, leaf) == argument_key(right, leaf)
 
-    checks = set()
+    checks, traces = set(), []
     for node in function.graph.nodes:
         if node.op == "get_attr":
             numbered[node] = node  # a subgraph is never taken to match
@@ -88,5 +89,7 @@ def _number(function: Function, fixed: Fixed, numbers: dict[Hashable, int]) -> H
             numbered[node] = numbers.setdefault(key, len(numbers))
             if node.target in CHECKS:
                 checks.add(numbered[node])
+            elif node.target is TRACE:
+                traces.append(numbered[node])
     input_shapes = [getattr(node.meta["val"], "shape", None) for node in function.inputs]
-    return argument_key((input_shapes, function.outputs), leaf), frozenset(checks)
+    return argument_key((input_shapes, function.outputs), leaf), frozenset(checks), tuple(traces)

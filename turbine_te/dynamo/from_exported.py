@@ -19,12 +19,14 @@ from torch.fx.node import map_arg
 from turbine_te.dynamo import signature
 from turbine_te.dynamo.nodes import arguments, source_line
 from turbine_te.dynamo.passes.apply_autocast import AUTOCAST, apply_autocast
+from turbine_te.dynamo.passes.expand_custom_ops import expand_custom_ops
 from turbine_te.dynamo.passes.inline_sizes import inline_sizes
 from turbine_te.dynamo.program import Function, Outputs, SizedGraph
 from turbine_te.dynamo.saved_guards import parse_guard
 from turbine_te.dynamo.sizes import InputSizes, Requirement, expression
 from turbine_te.dynamo.tensors import TensorTable
 from turbine_te.errors import ExportError
+from turbine_te.ops.registry import is_ours
 from turbine_te.runtime.manifest import Argument
 
 _GRAD_REGION = torch.ops.higher_order.wrap_with_set_grad_enabled
@@ -85,6 +87,8 @@ def read_exported(
     )
     inline_sizes(function)
     apply_autocast(function)
+    # A user's body may branch on a size, as the model may, so it is in the graphs that are compared at small sizes.
+    expand_custom_ops(function, tensors, lambda op: not is_ours(op))
     return function, call
 
 

@@ -15,6 +15,7 @@ from torch.fx.node import map_arg
 from turbine_te.dynamo.program import Function
 from turbine_te.dynamo.sizes import SYMBOLIC, expression
 from turbine_te.errors import ExportError
+from turbine_te.ops.iree import TRACE
 from turbine_te.ops.registry import BODIES
 
 aten = torch.ops.aten
@@ -22,6 +23,7 @@ aten = torch.ops.aten
 # They stay even if nothing uses their result. A read of a value defines a symbol, which is used without an edge.
 CHECKS = (aten._assert_async.msg, aten._assert_scalar.default)
 VALUE_READS = (aten._local_scalar_dense.default, aten.item.default)
+_NEVER_DEAD = (*CHECKS, *VALUE_READS, TRACE)
 _LIBRARY_FOLDERS = (str(Path(torch.__file__).parent), str(Path(__file__).parents[1]))
 
 
@@ -41,6 +43,11 @@ def _defaults(op: OpOverload) -> dict[str, Any]:
     if op in BODIES:  # a schema spells a default dtype as a number
         return {name: parameter.default for name, parameter in inspect.signature(BODIES[op]).parameters.items()}
     return {argument.name: argument.default_value for argument in op._schema.arguments}
+
+
+def op_name(node: Node) -> str:
+    """Of the op that the node calls or wraps."""
+    return str(node.args[0] if node.args and isinstance(node.args[0], OpOverload) else node.target)
 
 
 def source_line(node: Node) -> str | None:
@@ -98,19 +105,18 @@ def refuse_unsupported(functions: Iterable[Function], is_supported: Callable[[No
     found: dict[str, str | None] = {}
     for node in (node for function in functions for node in function.graph.nodes):
         if node.op == "call_function" and not is_supported(node):
-            wrapped = node.args[0] if node.args and isinstance(node.args[0], OpOverload) else node.target
-            found.setdefault(str(wrapped), source_line(node))
+            found.setdefault(op_name(node), source_line(node))
     if found:
         listed = "".join(f"\n    {op}" + (f" at {source}" if source else "") for op, source in found.items())
         raise ExportError(
             f"the model uses ops that cannot be compiled:{listed}",
-            remedy="write those lines with other ops, or move them out of the exported model",
+            remedy="give each a body with turbine_te.ops.register_lowering, or write those lines with other ops",
         )
 
 
 def remove_dead_nodes(graph: Graph) -> None:
     for node in reversed(graph.nodes):
-        if node.op in ("call_function", "get_attr") and not node.users and node.target not in CHECKS + VALUE_READS:
+        if node.op in ("call_function", "get_attr") and not node.users and node.target not in _NEVER_DEAD:
             graph.erase_node(node)
 
 

@@ -2,17 +2,19 @@
 
 from turbine_te.dynamo.decompositions import KEPT_WHOLE, Decompositions
 from turbine_te.dynamo.passes.check_indices import check_indices
+from turbine_te.dynamo.passes.expand_custom_ops import expand_custom_ops
 from turbine_te.dynamo.passes.guard_writes import guard_writes
-from turbine_te.dynamo.passes.purify_custom_ops import purify_custom_ops
 from turbine_te.dynamo.passes.simplify import simplify
 from turbine_te.dynamo.program import STORED, Outputs, Program
 from turbine_te.dynamo.rewrite import apply_rules
+from turbine_te.dynamo.user_decompositions import is_kept
+from turbine_te.ops.registry import is_ours
 
 
 def optimize(program: Program) -> None:
     for function in program.functions:
-        purify_custom_ops(function)
-        apply_rules(function, Decompositions(keep=KEPT_WHOLE))
+        expand_custom_ops(function, program.tensors, is_ours)
+        apply_rules(function, Decompositions(keep=KEPT_WHOLE), spare=is_kept)
         simplify(function)
         check_indices(function)
         guard_writes(function)

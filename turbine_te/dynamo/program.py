@@ -108,6 +108,7 @@ class Program:
     name: str
     entry_points: list[EntryPoint]
     tensors: TensorTable
+    shows_sizes: bool = False  # its MLIR states the ranges and relations of dynamic sizes
 
     @property
     def functions(self) -> list[Function]:
@@ -123,4 +124,4 @@ class Program:
     def copy(self) -> Program:
         """A copy that a back end may rewrite. The tensors' values are shared."""
         entries = [replace(entry, variants=[each.copy() for each in entry.variants]) for entry in self.entry_points]
-        return Program(self.name, entries, copy.copy(self.tensors))
+        return replace(self, entry_points=entries, tensors=copy.copy(self.tensors))

@@ -35,6 +35,7 @@ class Recorder(TorchDispatchMode):
         super().__init__()
         self._graph, self._node, self._rules = function.graph, node, rules
         self._nodes: dict[int, tuple[torch.Tensor, Node]] = {}
+        self.added: list[Node] = []
         self.replaced: list[Node] = []
 
     def values(self, argument: Any) -> Any:
@@ -54,6 +55,7 @@ class Recorder(TorchDispatchMode):
         """Records a call whose example result is given."""
         args, kwargs = map_aggregate((args, kwargs), lambda x: self.node_of(x) if isinstance(x, FakeTensor) else x)
         node = self._graph.call_function(target, tuple(args), dict(kwargs))
+        self.added.append(node)
         node.meta.update(val=result, stack_trace=self._node.meta.get("stack_trace"))
         if isinstance(result, tuple | list):
             return [self.call(operator.getitem, (node, index), {}, item) for index, item in enumerate(result)]
@@ -158,9 +160,9 @@ def as_is(op: OpOverload, *args: Any) -> Any:
         return recorder.record(op, args, {})
 
 
-def apply_rules(function: Function, rules: Rules) -> None:
+def apply_rules(function: Function, rules: Rules, spare: Callable[[Node], bool] = lambda _: False) -> None:
     for node in list(function.graph.nodes):
-        if node.op == "call_function" and node.target in rules and not node._erased:
+        if node.op == "call_function" and node.target in rules and not node._erased and not spare(node):
             rewrite(function, node, rules[node.target], rules)
 
 

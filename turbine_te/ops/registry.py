@@ -7,14 +7,18 @@ from typing import Any, ParamSpec, TypeVar, cast
 import torch
 from torch._ops import OpOverload
 
+from turbine_te.ops.lowering import register_lowering
+
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
 
 NAMESPACE = "turbine_te"
 # A pure op's body: its eager implementation, and its lowering wherever no kernel takes over.
 BODIES: dict[OpOverload, Callable[..., Any]] = {}
-# A mutating op as a pure function, which returns the result and then the new value of each mutated argument.
-PURE_FORMS: dict[OpOverload, Callable[..., tuple[torch.Tensor, ...]]] = {}
+
+
+def is_ours(op: OpOverload) -> bool:
+    return op.namespace == NAMESPACE
 
 
 def pure_op(result_like: Callable[..., torch.Tensor]) -> Callable[[Callable[_P, _R]], Callable[_P, _R]]:
@@ -36,8 +40,10 @@ def pure_op(result_like: Callable[..., torch.Tensor]) -> Callable[[Callable[_P, 
 def mutating_op(
     pure_form: Callable[..., tuple[torch.Tensor, ...]], mutates: tuple[str, ...]
 ) -> Callable[[Callable[_P, _R]], Callable[_P, _R]]:
+    """`pure_form` returns the result, and then the new value of each mutated argument."""
+
     def register(body: Callable[_P, _R]) -> Callable[_P, _R]:
-        PURE_FORMS[_define(body, lambda *args, **kwargs: pure_form(*args, **kwargs)[0], mutates)] = pure_form
+        register_lowering(_define(body, lambda *args, **kwargs: pure_form(*args, **kwargs)[0], mutates), body)
         return _caller(body)
 
     return register

@@ -100,10 +100,12 @@ class HostCode:
             passed = self.define(f"arith.cmpi ne, {code.name}, {failure.name} : i32", "i1")
             self.emit(f"cf.assert {passed.name}, {quote(VALUE_CHECK + message + END_OF_CHECK)}")
 
-    def _shaped(self, value: Value) -> str:
+    def dynamic_sizes(self, value: Value) -> list[Value]:
         axes = [axis for axis, size in enumerate(value.type.removeprefix("tensor<").split("x")) if size == "?"]
-        sizes = [self.define(f"tensor.dim {value.name}, {self.index(axis)} : {value.type}", "index") for axis in axes]
-        return typed([value]) + _braced(sizes)
+        return [self.define(f"tensor.dim {value.name}, {self.index(axis)} : {value.type}", "index") for axis in axes]
+
+    def _shaped(self, value: Value) -> str:
+        return typed([value]) + _braced(self.dynamic_sizes(value))
 
     def convert(self, direction: str, value: Value, result: str) -> Value:
         builtin = value.type if direction == "from" else result

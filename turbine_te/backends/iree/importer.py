@@ -15,17 +15,37 @@ from torch.fx import Node
 from torch.fx.node import map_aggregate, map_arg
 
 from turbine_te.backends.iree import syntax
+from turbine_te.backends.iree.bound_sizes import bound_inputs
 from turbine_te.backends.iree.kernel_calls import call_kernel
+from turbine_te.backends.iree.overrides import Overrides, override_text
 from turbine_te.backends.iree.scalars import Scalars, constant, create
-from turbine_te.dynamo.nodes import VALUE_READS, sizes_defined_by, source_line, symbols_read_by, value_of
+from turbine_te.backends.iree.traces import trace_function
+from turbine_te.dynamo.nodes import (
+    VALUE_READS,
+    op_name,
+    sizes_defined_by,
+    source_line,
+    symbols_read_by,
+    value_of,
+)
+from turbine_te.dynamo.overrides import overridden, override_of
 from turbine_te.dynamo.program import Function
 from turbine_te.dynamo.sizes import SYMBOLIC, expression, static
 from turbine_te.errors import ExportError
 from turbine_te.kernels.cpu.kernel import Kernel
+from turbine_te.ops.iree import TRACE
 from turbine_te.runtime.manifest import END_OF_CHECK, SIZE_CHECK, VALUE_CHECK
 
 aten = torch.ops.aten
-_OWN = (operator.getitem, call_kernel, aten.reshape.default, aten.view.dtype, aten._assert_scalar.default, *VALUE_READS)
+_OWN = (
+    operator.getitem,
+    call_kernel,
+    aten.reshape.default,
+    aten.view.dtype,
+    aten._assert_scalar.default,
+    TRACE,
+    *VALUE_READS,
+)
 _WRITES = (aten.slice_scatter, aten.index_put, aten.scatter, aten.scatter_add, aten.scatter_reduce)
 
 
@@ -37,6 +57,8 @@ def returned(function: Function) -> list[Any]:
 
 def is_supported(context: ir.Context, node: Node) -> bool:
     context.dialects["torch"]  # loads it
+    if override_of(node, "mlir"):
+        return True
     name = f"torch.{node.target}".removesuffix(".default")
     return node.target in _OWN or (isinstance(node.target, OpOverload) and bool(context.is_registered_operation(name)))
 
@@ -47,22 +69,33 @@ class _Types(ContextCache):  # type: ignore[misc]
 
 
 class FunctionImporter(GraphNodeImporter):  # type: ignore[misc]
-    def __init__(self, module: ir.Module, declaration: Any, function: Function, kernels: Mapping[Kernel, str]) -> None:
+    def __init__(
+        self,
+        module: ir.Module,
+        declaration: Any,
+        function: Function,
+        kernels: Mapping[Kernel, str],
+        overrides: Overrides,
+    ) -> None:
         self._block = ir.Block.create_at_start(declaration.regions[0], declaration.type.inputs)
         types = _Types(module.context, py_attr_tracker=RefTracker())
         super().__init__(FxImporter(module=module), module.context, types, self._block)
-        self._function, self._kernels, self._scalars = function, kernels, Scalars()
+        self._function, self._kernels, self._overrides, self._scalars = function, kernels, overrides, Scalars()
+        self._token: ir.Value | None = None  # of the last trace
 
-    def run(self, prefix: str) -> dict[str, tuple[str, str | None]]:
+    def run(self, prefix: str, *, bind_sizes: bool) -> dict[str, tuple[str, str | None]]:
         """Returns the origin of each location's name. Locations hold no path, so neither does an artifact."""
         function, origins = self._function, {}
         with ir.InsertionPoint(self._block):
             for node, argument in zip([*function.inputs, *function.stored], self._block.arguments, strict=True):
                 self.bind_node_value(node, argument)
             self._check_sizes()
+            if bind_sizes:
+                for node, value in bound_inputs(function, self.resolve_node_value):
+                    self._v[node, 0] = value
             for node in list(function.graph.nodes):
                 if node.op == "call_function":
-                    origins[f"{prefix}/{node.name}"] = op, source = str(node.target), source_line(node)
+                    origins[f"{prefix}/{node.name}"] = op, source = op_name(node), source_line(node)
                     try:
                         with ir.Location.name(f"{prefix}/{node.name}") as location:
                             self._import(node, location)
@@ -85,6 +118,13 @@ class FunctionImporter(GraphNodeImporter):  # type: ignore[misc]
         args: Any = node.args
         if node.target is call_kernel:
             self._call_kernel(node, *args)
+        elif node.target is overridden:
+            text, operands = override_text(node)
+            values, types = list(map(self._builtin_value, operands)), list(map(self._type, node.meta["val"]))
+            self._bind_results(node, self._overrides.call(node, text, values, types))
+        elif node.target is TRACE:
+            values = [self._token or constant(0, "i64"), *map(self._builtin, args[1])]
+            (self._token,) = self._overrides.call(node, trace_function(*value_of(args)), values, [values[0].type])
         elif node.target is operator.getitem:
             self._import_getitem(location, node)
         elif node.target is aten._assert_scalar.default:
@@ -137,8 +177,11 @@ class FunctionImporter(GraphNodeImporter):  # type: ignore[misc]
             [size for operand in operands for size in self._dims(value_of(operand))],
             [size for result in results for size in self._dims(result)],
         )
+        self._bind_results(node, dispatch.operation.results)
+
+    def _bind_results(self, node: Node, values: Sequence[ir.Value]) -> None:
         self._multi_result_nodes.add(node)
-        for index, (value, result) in enumerate(zip(dispatch.operation.results, results, strict=True)):
+        for index, (value, result) in enumerate(zip(values, node.meta["val"], strict=True)):
             self._bind_builtin(node, value, result, index)
 
     def _read_value(self, node: Node) -> None:
@@ -174,8 +217,12 @@ class FunctionImporter(GraphNodeImporter):  # type: ignore[misc]
     def _torch_value(self, item: Any) -> ir.Value:
         if isinstance(item, Node):
             return self.resolve_node_value(item)
-        compute = self._scalars.as_float if isinstance(item, torch.SymFloat) else self._scalars
-        return create(f"torch_c.from_{syntax.builtin_type(item)}", syntax.torch_type(item), compute(expression(item)))
+        return create(f"torch_c.from_{syntax.builtin_type(item)}", syntax.torch_type(item), self._builtin_value(item))
+
+    def _builtin_value(self, item: Any) -> ir.Value:
+        if isinstance(item, Node):
+            return self._builtin(item)
+        return (self._scalars.as_float if isinstance(item, torch.SymFloat) else self._scalars)(expression(item))
 
     def _builtin(self, node: Node) -> ir.Value:
         return create("torch_c.to_builtin_tensor", self._type(node.meta["val"]), self.resolve_node_value(node))

@@ -15,15 +15,18 @@ from turbine_te.backends.iree.compiler import Origins
 from turbine_te.backends.iree.importer import FunctionImporter, is_supported
 from turbine_te.backends.iree.kernel_calls import call_kernel, use_kernels
 from turbine_te.backends.iree.lowerings import lowerings
+from turbine_te.backends.iree.overrides import Overrides
 from turbine_te.backends.iree.syntax import builtin_type, quote, reference
 from turbine_te.backends.iree.targets import Target
 from turbine_te.dynamo.describe import describe
 from turbine_te.dynamo.nodes import refuse_unsupported
+from turbine_te.dynamo.overrides import choose_overrides
 from turbine_te.dynamo.passes.fold_constants import fold_constants
 from turbine_te.dynamo.passes.simplify import simplify
 from turbine_te.dynamo.program import STORED, Program
 from turbine_te.dynamo.rewrite import apply_rules
 from turbine_te.dynamo.tensors import StoredTensor
+from turbine_te.dynamo.user_decompositions import is_kept
 from turbine_te.runtime import arrays
 from turbine_te.runtime.manifest import MANIFEST_KEY, RESET_FUNCTION, Manifest
 
@@ -40,13 +43,17 @@ class BuiltModule:
 def build_module(program: Program, target: Target | None, context: ir.Context) -> BuiltModule:
     """With no target the module uses no tuned kernel, and suits any of IREE's back ends."""
     program = program.copy()
+    for function in program.functions:
+        choose_overrides(function, "mlir")
     if target:
         for function in program.functions:
             use_kernels(function, target.isa)
     prepare, prepared, _ = fold_constants(program)
     functions = [*program.functions, *([prepare] if prepared else [])]
     for function in functions:
-        apply_rules(function, lowerings())
+        apply_rules(
+            function, lowerings(), spare=lambda node: not target and is_kept(node) and is_supported(context, node)
+        )
         simplify(function)
     refuse_unsupported(functions, partial(is_supported, context))
 
@@ -79,10 +86,12 @@ def build_module(program: Program, target: Target | None, context: ir.Context) -
                 tensor = program.tensors[key]
                 name = names[key] + (_INITIAL if tensor.mutable else "")
                 symbols[name].attributes["initial_value"] = _contents(tensor)
-        origins = {}
+        origins, overrides = {}, Overrides(module)
         for number, function in enumerate(functions):
-            importer = FunctionImporter(module, symbols[entry_points.pure_symbol(function)], function, kernels)
-            origins.update(importer.run(f"graph{number}"))
+            importer = FunctionImporter(
+                module, symbols[entry_points.pure_symbol(function)], function, kernels, overrides
+            )
+            origins.update(importer.run(f"graph{number}", bind_sizes=program.shows_sizes and not target))
     return BuiltModule(module, origins)
 
 

@@ -1,5 +1,6 @@
 """Turns one pure function into an ONNX model. State is an input, with its first value as the default, and an output."""
 
+import operator
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -15,21 +16,25 @@ from torch.onnx._internal.exporter._building import OpRecorder
 from torch.onnx._internal.exporter._tensors import SymbolicTensor
 
 from turbine_te.backends.onnx.operators import Operators
+from turbine_te.backends.onnx.overrides import call_override
 from turbine_te.backends.onnx.scalars import Scalars
 from turbine_te.backends.onnx.values import Values, onnx_dtype
 from turbine_te.dynamo.nodes import (
     VALUE_READS,
     ancestors,
+    op_name,
     refuse_unsupported,
     sizes_defined_by,
     source_line,
     symbols_read_by,
     value_of,
 )
+from turbine_te.dynamo.overrides import overridden, override_of
 from turbine_te.dynamo.program import STORED, Function
 from turbine_te.dynamo.sizes import expression
 from turbine_te.dynamo.tensors import TensorTable
 from turbine_te.errors import ExportError, TurbineError
+from turbine_te.ops.iree import TRACE
 from turbine_te.runtime.manifest import END_OF_CHECK, NEXT_SUFFIX, SIZE_CHECK, VALUE_CHECK, Variant
 
 aten = torch.ops.aten
@@ -59,10 +64,7 @@ class GraphBuilder:
     def build(self, variant: Variant) -> ir.Model:
         """Also notes in `variant` the names that tensors got, and which state can be written in place."""
         function = self._function
-        refuse_unsupported(
-            [function],
-            lambda node: node.target in (*VALUE_READS, aten._assert_scalar.default) or self._operators.supports(node),
-        )
+        refuse_unsupported([function], self._supports)
         self._variant = variant
         recorder: Any = OpRecorder(getattr(onnxscript, f"opset{min(self._opset.version, 23)}"), {})
         with onnxscript.evaluator.default_as(recorder):
@@ -70,7 +72,7 @@ class GraphBuilder:
             for requirement in function.sizes.requirements():
                 self._check(self._scalars(requirement.condition), SIZE_CHECK + requirement.message)
             for node in function.graph.nodes:
-                if node.op == "call_function":
+                if node.op == "call_function" and node.target is not TRACE:
                     self._translate(node)
             self._add_outputs()
         self._graph.extend(recorder.nodes)
@@ -80,6 +82,10 @@ class GraphBuilder:
             model.functions[identifier].opset_imports[""] = self._opset.version
         self._tidy(model)
         return model
+
+    def _supports(self, node: Node) -> bool:
+        is_own = node.target in (*VALUE_READS, aten._assert_scalar.default, TRACE)
+        return bool(is_own or override_of(node, "onnx") or self._operators.supports(node))
 
     def _add_inputs(self) -> None:
         function, sources = self._function, self._scalars.sources
@@ -127,14 +133,16 @@ class GraphBuilder:
                 )
             elif node.target in VALUE_READS:
                 self._read_value(node)
-            else:
+            elif node.target is overridden:
+                call_override(node, self._values, self._scalars)
+            elif node.target is not operator.getitem or node.args[0].target is not overridden:  # type: ignore[union-attr]
                 self._operators.translate(node)
         except TurbineError:
             raise
         except Exception as error:
             cause = str(error.__cause__ or error)[:300]
             raise ExportError(
-                f"this op cannot be written as ONNX: {cause}", op=str(node.target), source=source_line(node)
+                f"this op cannot be written as ONNX: {cause}", op=op_name(node), source=source_line(node)
             ) from error
         for symbol, axis in sizes_defined_by(node):
             self._scalars.sources.setdefault(symbol, lambda axis=axis: _size(self._values.get(node), axis))  # type: ignore[misc]
@@ -167,6 +175,9 @@ class GraphBuilder:
                 self._variant.in_place.append(source.name)
         for spec, result in zip(self._variant.outputs, self._function.outputs.variable.values(), strict=True):
             spec.name = self._output(spec.name, result).name
+        # ONNX cannot print, so traced tensors are outputs.
+        for key, traced in (node.args for node in self._function.graph.nodes if node.target is TRACE):
+            self._variant.traces.append([key, [self._output(f"trace {key}", each).name for each in traced]])
         outputs = list(self._graph.outputs)
         self._graph.outputs.clear()
         self._graph.outputs.extend(outputs[len(changed) :] + outputs[: len(changed)])
@@ -206,6 +217,7 @@ class GraphBuilder:
         for _ in checks:
             self._graph.outputs.pop()
         model.opset_imports.clear()
+        model.opset_imports.update({node.domain: node.version or 1 for node in self._graph})
         model.opset_imports[""] = self._opset.version
 
 

@@ -14,6 +14,7 @@ from turbine_te.backends.onnx.lowerings import lowerings
 from turbine_te.backends.onnx.values import onnx_dtype
 from turbine_te.dynamo.describe import describe, portable_requirements
 from turbine_te.dynamo.nodes import arguments
+from turbine_te.dynamo.overrides import choose_overrides
 from turbine_te.dynamo.passes.fold_constants import FOLD, fold_constants
 from turbine_te.dynamo.passes.simplify import simplify
 from turbine_te.dynamo.program import Function, Program
@@ -72,6 +73,7 @@ def _lower(program: Program, opset: int, *, for_tensorrt: bool) -> tuple[Program
     program = program.copy()
     before = program.keys_read()
     for function in program.functions:
+        choose_overrides(function, "onnx")
         if for_tensorrt:
             tensorrt.refuse_other_recipes(function)
         _mark_codes_and_scales(function)

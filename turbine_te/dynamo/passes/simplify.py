@@ -9,6 +9,7 @@ from torch.fx import Node
 from turbine_te.dynamo.nodes import VALUE_READS, argument_key, is_identity, remove_dead_nodes, value_of
 from turbine_te.dynamo.program import Function
 from turbine_te.dynamo.sizes import same_shape
+from turbine_te.ops.iree import TRACE
 
 aten = torch.ops.aten
 
@@ -16,7 +17,7 @@ aten = torch.ops.aten
 def simplify(function: Function) -> None:
     seen: dict[Hashable, Node] = {}
     for node in list(function.graph.nodes):
-        if node.op != "call_function" or node.target in VALUE_READS:
+        if node.op != "call_function" or node.target in (*VALUE_READS, TRACE):
             continue
         _join_with_producer(node)
         equal = _equal_argument(node)
