@@ -22,10 +22,18 @@ class UsageError(TurbineError, ValueError, TypeError):
     stage = "arguments"
 
 
+class UndeclaredError(UsageError, AttributeError):
+    """A procedure used an attribute that its class does not declare."""
+
+
 class ExportError(TurbineError, RuntimeError):
     """The model cannot be captured, or holds something that cannot be compiled."""
 
     stage = "export"
+
+
+class ProcedureTraceError(ExportError):
+    """A procedure's parameters have no types to trace it with."""
 
 
 class CompileError(TurbineError, RuntimeError):

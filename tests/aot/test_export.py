@@ -133,7 +133,7 @@ def test_tracing_options_make_no_sense_for_an_exported_program(options):
         (lambda: aot.export(mlp(), torch.ones(8), args=(torch.ones(8),)), ValueError, "both"),
         (lambda: aot.export(mlp(), args=torch.ones(1, 8)), ValueError, r"args=\(x,\)"),
         (lambda: aot.export(nn.Linear), TypeError, "the class Linear"),
-        (lambda: aot.export(torch.relu, torch.ones(1)), TypeError, "nn.Module or an ExportedProgram"),
+        (lambda: aot.export(torch.relu, torch.ones(1)), TypeError, "nn.Module, an ExportedProgram"),
         (lambda: aot.export(mlp(), torch.ones(8), function_name="a$b"), ValueError, "function_name"),
         (lambda: aot.export(mlp(), torch.ones(8), module_name=""), ValueError, "module_name"),
         (lambda: aot.export(Call(lambda x: x if x.sum() > 0 else -x), torch.ones(2)), RuntimeError, "cannot capture"),

@@ -70,10 +70,7 @@ class ExportOutput:
 
     def import_to(self, phase: str | None) -> None:
         """Lowers `mlir_module` in place: `full` replaces torch's ops by IREE's own input dialects."""
-        name = (phase or "import").lower().replace("-", "_")
-        if name not in _TORCH_PHASES + _IREE_PHASES:
-            raise UsageError(f"unknown phase {phase!r}; the phases are {', '.join(_TORCH_PHASES + _IREE_PHASES)}")
-        if name in _IREE_PHASES and not self._lowered:
+        if phase_of(phase) in _IREE_PHASES and not self._lowered:
             module, was_changed = self.mlir_module, self._is_changed()
             try:
                 PassManager.parse("builtin.module(torch-to-iree)", module.context).run(module)
@@ -163,6 +160,13 @@ class ExportOutput:
         else:
             built = self._portable
         compile_module(built.module.operation, path, flags, built.origins)
+
+
+def phase_of(phase: str | None) -> str:
+    name = str(phase or "import").lower().replace("-", "_")
+    if name not in _TORCH_PHASES + _IREE_PHASES:
+        raise UsageError(f"unknown phase {phase!r}; the phases are {', '.join(_TORCH_PHASES + _IREE_PHASES)}")
+    return name
 
 
 def _target(name: str, user_flags: Sequence[str]) -> Target:

@@ -19,6 +19,7 @@ from turbine_te.dynamo.logs import quietly
 from turbine_te.dynamo.model_state import enter_tensors, lent
 from turbine_te.dynamo.program import STORED, EntryPoint, Function
 from turbine_te.dynamo.proofs import drop_proven_assertions
+from turbine_te.dynamo.respelling import respell
 from turbine_te.dynamo.sizes import Axis
 from turbine_te.dynamo.tensors import Member, TensorTable
 from turbine_te.errors import ExportError, TurbineError, UsageError
@@ -154,11 +155,9 @@ class ModuleCapture:
         # TorchDynamo would trace the watching hooks too. It warns of side effects itself.
         watcher: AbstractContextManager[set[str]] = nullcontext(set()) if self._strict else watching(self._module)
         try:
-            with (
-                lent(self._module),
-                torch.no_grad(),
-                watcher as changed,
-            ):
+            with lent(self._module), torch.no_grad(), watcher as changed:
+                if not self._strict:
+                    respell(self._module)
                 program = torch.export.export(self._module, args, kwargs, dynamic_shapes=shapes, **options)  # type: ignore[arg-type]
             self._changed |= changed
             return program

@@ -22,9 +22,13 @@ def covers(general: Function, special: Function, fixed: Fixed) -> bool:
     numbers: dict[Hashable, int] = {}
     if general.result_spec != special.result_spec:
         return False
-    return _conditions(general, fixed) == _conditions(special, fixed) and (
-        _number(general, fixed, numbers) == _number(special, fixed, numbers)
-    )
+    # The general graph may have more conditions, such as that a product of sizes is not 1, if ordinary sizes meet them.
+    own, others = _conditions(general, fixed), _conditions(special, fixed)
+    hints = {each: sympy.Integer(special.sizes.shape_env.optimization_hint(each)) for each in special.sizes.dimensions}  # type: ignore[union-attr]
+    example = {axis.symbol: axis.size.xreplace(hints) for axis in special.sizes.axes}
+    if not others <= own or any(each.xreplace(example) is not sympy.true for each in own - others):
+        return False
+    return _number(general, fixed, numbers) == _number(special, fixed, numbers)
 
 
 def shapes_hold(function: Function, values: Mapping[sympy.Symbol, int]) -> bool:

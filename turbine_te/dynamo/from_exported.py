@@ -19,9 +19,10 @@ from torch.fx.node import map_arg
 from turbine_te.dynamo import signature
 from turbine_te.dynamo.nodes import arguments, source_line
 from turbine_te.dynamo.passes.apply_autocast import AUTOCAST, apply_autocast
+from turbine_te.dynamo.passes.check_run_time_sizes import check_run_time_sizes
 from turbine_te.dynamo.passes.expand_custom_ops import expand_custom_ops
 from turbine_te.dynamo.passes.inline_sizes import inline_sizes
-from turbine_te.dynamo.program import Function, Outputs, SizedGraph
+from turbine_te.dynamo.program import Function, Outputs, SizedGraph, Source
 from turbine_te.dynamo.saved_guards import parse_guard
 from turbine_te.dynamo.sizes import InputSizes, Requirement, expression
 from turbine_te.dynamo.tensors import TensorTable
@@ -47,7 +48,7 @@ def read_exported(
     """
     nodes = list(_all_nodes(program.graph_module))
     _refuse_random_ops(nodes)
-    guards = program._guards_code
+    source, guards = Source(program, {}, autocast), program._guards_code
     positional_names = program.module_call_graph[0].signature.forward_arg_names
     constants = dict(program.constants)
     if any(map(_needs_functionalizing, nodes)):
@@ -71,21 +72,26 @@ def read_exported(
             condition = sizes.in_axes(parse_guard(code, shapes))
             sizes.added.append(Requirement(condition, f"the model was traced only for sizes where {code}"))
 
-    function = Function(name, SizedGraph(), list(inputs), program.call_spec.out_spec, sizes, fake_mode)
+    function = Function(name, SizedGraph(), list(inputs), program.call_spec.out_spec, sizes, fake_mode, source=source)
     copies: dict[Node, Any] = {node: function.graph.node_copy(node) for node in inputs.values()}
     for spec, node in zip(specs, placeholders, strict=True):
         if isinstance(spec.arg, ConstantArgument):
             copies[node] = spec.arg.value
         elif spec.kind != InputKind.USER_INPUT:
             key = keys.get(spec.target or "") or _enter_constant(spec, constants.get(spec.target), tensors)
-            copies[node] = function.read(key, node.meta["val"])
+            if (tensors[key].value.dtype, tensors[key].value.shape) != (node.meta["val"].dtype, node.meta["val"].shape):
+                raise ExportError(f"'{spec.target}' has another type or shape than when the program was traced")
+            copies[node], source.keys[spec.target] = function.read(key, node.meta["val"]), key
     values = _copy_body(program.graph_module, function.graph, copies, autocast)
     function.graph.output(None)
     function.outputs = _sort_outputs(program, values, [copies[node] for node in placeholders])
     _refuse_twins(
         function, [(spec.target, copies[node]) for spec, node in zip(specs, placeholders, strict=True) if node.users]
     )
+    offsets = function.graph.find_nodes(op="call_function", target=torch.ops.aten.sym_storage_offset.default)
+    symbols = {symbol for node in offsets if (symbol := expression(node.meta["val"])).is_Symbol}
     inline_sizes(function)
+    check_run_time_sizes(function, symbols - sizes.dimensions.keys())
     apply_autocast(function)
     # A user's body may branch on a size, as the model may, so it is in the graphs that are compared at small sizes.
     expand_custom_ops(function, tensors, lambda op: not is_ours(op))

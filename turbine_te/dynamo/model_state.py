@@ -1,14 +1,16 @@
 """Reads a module's tensors, and lends the module to the tracer without letting it change."""
 
 import copy
+import inspect
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
 from torch._subclasses import FakeTensorMode
+from torch.fx.proxy import _register_stack_trace_anchor
 from torch.utils import _pytree as pytree
 
 from turbine_te.dynamo.tensors import Member, TensorTable
@@ -33,6 +35,22 @@ def enter_tensors(model: nn.Module, tensors: TensorTable, qualifier: str, *, tra
             prefix, _, buffer = name.rpartition(".")
             tensors.change(key, value=_recompute(model, prefix, buffer))
     return keys
+
+
+def show_in_errors(function: Callable[..., Any]) -> None:
+    """torch notes the source lines of functions named `forward` only, and of those that it is told of."""
+    _register_stack_trace_anchor(function)
+
+
+def with_forward(name: str, function: Callable[..., Any], signature: inspect.Signature) -> nn.Module:
+    """A module of a class with that name, whose `forward` calls `function` with the module first."""
+
+    def forward(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        return function(self, *args, **kwargs)
+
+    own = inspect.Parameter("self_", inspect.Parameter.POSITIONAL_ONLY)
+    vars(forward)["__signature__"] = signature.replace(parameters=[own, *signature.parameters.values()])
+    return cast(nn.Module, type(name, (nn.Module,), {"forward": forward})())
 
 
 def tensor_slots(model: nn.Module) -> list[tuple[str, dict[str, Any], str]]:

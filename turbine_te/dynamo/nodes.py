@@ -116,8 +116,13 @@ def refuse_unsupported(functions: Iterable[Function], is_supported: Callable[[No
 
 def remove_dead_nodes(graph: Graph) -> None:
     for node in reversed(graph.nodes):
-        if node.op in ("call_function", "get_attr") and not node.users and node.target not in _NEVER_DEAD:
+        if node.op in ("call_function", "get_attr") and not node.users and not _is_never_dead(node):
             graph.erase_node(node)
+
+
+def _is_never_dead(node: Node) -> bool:
+    """A node that defines a data-dependent size is used without an edge, as a read of a value is."""
+    return node.target in _NEVER_DEAD or bool(node.meta.get("unbacked_bindings"))
 
 
 def is_identity(node: Node, same: Callable[[Any, Any], bool]) -> bool:

@@ -1,5 +1,9 @@
 """The passes that every back end shares, in order."""
 
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 from turbine_te.dynamo.decompositions import KEPT_WHOLE, Decompositions
 from turbine_te.dynamo.passes.check_indices import check_indices
 from turbine_te.dynamo.passes.expand_custom_ops import expand_custom_ops
@@ -9,6 +13,18 @@ from turbine_te.dynamo.program import STORED, Outputs, Program
 from turbine_te.dynamo.rewrite import apply_rules
 from turbine_te.dynamo.user_decompositions import is_kept
 from turbine_te.ops.registry import is_ours
+
+
+@contextmanager
+def without_collections() -> Iterator[None]:
+    """Tracing makes many objects that stay alive, and searching them for garbage would take an eighth of its time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def optimize(program: Program) -> None:

@@ -7,7 +7,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
+import torch
 from torch._subclasses import FakeTensorMode
+from torch.export import ExportedProgram
 from torch.fx import Graph, Node
 from torch.utils._pytree import TreeSpec
 
@@ -41,6 +43,14 @@ class Outputs(NamedTuple):
         return {place: each for place, each in enumerate(self.results) if isinstance(each, (Node, *SYMBOLIC))}
 
 
+class Source(NamedTuple):
+    """What a function was read from."""
+
+    program: ExportedProgram
+    keys: dict[Any, str]  # of its stored tensors, by their names there
+    autocast: torch.dtype | None
+
+
 @dataclass
 class Function:
     """A graph with no mutation. Sizes appear in arguments as `SymInt`s, not as nodes."""
@@ -56,6 +66,7 @@ class Function:
     # The positions of inputs and results that are tensors with no axes in the graph, and numbers to the caller.
     scalar_inputs: frozenset[int] = frozenset()
     scalar_results: frozenset[int] = frozenset()
+    source: Source | None = None
 
     @property
     def inputs(self) -> list[Node]:

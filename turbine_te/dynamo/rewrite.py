@@ -13,6 +13,7 @@ import torch
 from torch._dispatch.python import enable_python_dispatcher
 from torch._ops import OpOverload
 from torch._subclasses import FakeTensor
+from torch.export._trace import _ignore_backend_decomps
 from torch.fx import Node
 from torch.fx.node import map_aggregate
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes, _pop_mode_temporarily
@@ -84,6 +85,8 @@ class Recorder(TorchDispatchMode):
             # Values have no strides in a pure graph, so every view of another shape is the one op.
             shape = args[0].new_empty(args[0].shape).view(args[1]).shape
             return self.call(aten.reshape.default, (args[0], list(shape)), {}, aten.reshape.default(args[0], shape))
+        if op is aten._assert_scalar.default:  # running it would narrow the sizes' ranges, wrongly for sizes below 2
+            return self.call(op, args, kwargs, None)
         if op in VALUE_READS and args[0].constant is not None:
             return op(*args)
         with self:
@@ -129,6 +132,8 @@ def recording(
         stack.enter_context(function.fake_mode)
         stack.enter_context(enable_python_dispatcher())
         stack.enter_context(torch.autocast("cpu", autocast, enabled=autocast is not None, cache_enabled=False))
+        # Choosing among torch's kernels would put conditions on the sizes.
+        stack.enter_context(_ignore_backend_decomps())
         # Below autograd, composite ops such as linear reach the recorder whole.
         stack.enter_context(torch._C._AutoDispatchBelowAutograd())
         if function.fake_mode.shape_env:

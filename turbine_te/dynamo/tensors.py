@@ -49,6 +49,7 @@ class TensorTable(Mapping[str, StoredTensor]):
     def __init__(self, *, external: bool) -> None:
         self.external = external  # persistent tensors are read from a parameter file
         self._tensors: dict[str, StoredTensor] = {}
+        self._names: set[str] = set()
         self._keys: dict[Hashable, str] = {}  # by memory, and by scope and external name
 
     def __getitem__(self, key: str) -> StoredTensor:
@@ -68,6 +69,9 @@ class TensorTable(Mapping[str, StoredTensor]):
     def is_external(self, key: str) -> bool:
         return self[key].scope is not None
 
+    def has_name(self, name: str) -> bool:
+        return name in self._names
+
     def key_of(self, value: torch.Tensor) -> str | None:
         """Tensors over the same memory share one entry."""
         return self._keys.get(_identity(value))
@@ -83,6 +87,7 @@ class TensorTable(Mapping[str, StoredTensor]):
                 remedy="give one of them another name, prefix or scope",
             )
         self._keys[_identity(tensor.value)], self._tensors[key] = key, tensor
+        self._names.update(tensor.names)
         return key
 
     def add_model(self, members: Iterable[Member], qualifier: str, *, traits: bool = True) -> dict[str, str]:
@@ -91,9 +96,8 @@ class TensorTable(Mapping[str, StoredTensor]):
         for member in members:
             if self.key_of(member.value) is None:
                 tied.setdefault(_identity(member.value), []).append(member)
-        taken = {name for tensor in self.values() for name in tensor.names}
         prefix, new = "", [member.name for group in tied.values() for member in group]
-        while any(prefix + name in taken for name in new):
+        while any(self.has_name(prefix + name) for name in new):
             prefix = f"{qualifier}.{prefix}"
         for group in tied.values():
             group.sort(key=lambda member: not member.persistent)
@@ -104,6 +108,7 @@ class TensorTable(Mapping[str, StoredTensor]):
 
     def change(self, key: str, **fields: object) -> None:
         self._tensors[key] = replace(self[key], **fields)  # type: ignore[arg-type]
+        self._keys[_identity(self[key].value)] = key
 
     def add_constant(self, name: str, value: torch.Tensor) -> str:
         """Enters a tensor that is neither a parameter nor a buffer. Equal ones share an entry."""

@@ -57,7 +57,7 @@ class HostCode:
         if not isinstance(example, torch.Tensor):
             return argument
         if argument.type != VIEW:
-            return self.define(f"tensor.from_elements {argument.name} : {builtin_type(example)}", builtin_type(example))
+            return self.define(f"flow.tensor.splat {argument.name} : {builtin_type(example)}", builtin_type(example))
         axes = [axis for axis, size in enumerate(dimensions(example.shape)) if size == "?"]
         sizes = [self.size(argument, axis) for axis in axes]
         source, result = f"{argument.name} {quote(name)} : {VIEW}", builtin_type(example)

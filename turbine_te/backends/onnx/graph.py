@@ -15,6 +15,7 @@ from torch.fx import Node
 from torch.onnx._internal.exporter._building import OpRecorder
 from torch.onnx._internal.exporter._tensors import SymbolicTensor
 
+from turbine_te.backends.onnx.assertions import Assertions
 from turbine_te.backends.onnx.operators import Operators
 from turbine_te.backends.onnx.overrides import call_override
 from turbine_te.backends.onnx.scalars import Scalars
@@ -53,13 +54,14 @@ class GraphBuilder:
         for_tensorrt: bool,
     ) -> None:
         """`content` gives a stored tensor in a shape."""
-        self._function, self._tensors, self._content, self._for_tensorrt = function, tensors, content, for_tensorrt
+        self._function, self._tensors, self._content = function, tensors, content
         self._opset = onnxscript.values.Opset("", opset)
         self._graph = ir.Graph([], [], nodes=[], opset_imports={"": opset}, name=function.name)
         self._values, self._scalars = Values(function.sizes, widen=not for_tensorrt), Scalars()
         self._operators = Operators(self._values, self._scalars, opset, for_tensorrt=for_tensorrt)
         self._initializers: dict[Any, ir.Value] = {}
         self._names = set(function.input_names)
+        self._assertions = Assertions(function.graph, self._scalars, self._unique, enabled=not for_tensorrt)
 
     def build(self, variant: Variant) -> ir.Model:
         """Also notes in `variant` the names that tensors got, and which state can be written in place."""
@@ -70,7 +72,7 @@ class GraphBuilder:
         with onnxscript.evaluator.default_as(recorder):
             self._add_inputs()
             for requirement in function.sizes.requirements():
-                self._check(self._scalars(requirement.condition), SIZE_CHECK + requirement.message)
+                self._assertions.check(self._scalars(requirement.condition), SIZE_CHECK + requirement.message)
             for node in function.graph.nodes:
                 if node.op == "call_function" and node.target is not TRACE:
                     self._translate(node)
@@ -128,9 +130,7 @@ class GraphBuilder:
     def _translate(self, node: Node) -> None:
         try:
             if node.target is aten._assert_scalar.default:
-                self._check(
-                    self._scalars(expression(node.args[0])), f"{VALUE_CHECK}a check in the model failed: {node.args[1]}"
-                )
+                self._assertions.translate(node)
             elif node.target in VALUE_READS:
                 self._read_value(node)
             elif node.target is overridden:
@@ -152,21 +152,14 @@ class GraphBuilder:
         value = op.Reshape(
             self._values.get(node.args[0], dtype), op.Constant(value=ir.tensor([], dtype=ir.DataType.INT64))
         )
-        for symbol in symbols_read_by(node):
-            self._scalars.sources.setdefault(symbol, lambda: (value, onnx_dtype(dtype)))
-
-    def _check(self, passed: Any, message: str) -> None:
-        """ONNX has no assertion, but a Gather out of range fails, and the error quotes the node's name."""
-        if not self._for_tensorrt:
-            gather = op.Gather(op.Constant(value_ints=[0]), op.Cast(op.Not(passed), to=ir.DataType.INT64))
-            gather.producer().name = self._unique(message + END_OF_CHECK)
+        self._assertions.define(symbols_read_by(node), value, onnx_dtype(dtype))
 
     def _add_outputs(self) -> None:
         _, updates, status = self._function.outputs
         if status is not None:
             for number, message in enumerate(self._function.checks, start=1):
                 failure = op.Constant(value=ir.tensor(number, dtype=ir.DataType.INT32))
-                self._check(op.Not(op.Equal(self._values.get(status), failure)), VALUE_CHECK + message)
+                self._assertions.check(op.Not(op.Equal(self._values.get(status), failure)), VALUE_CHECK + message)
         changed = [(old, new) for old, new in updates if new is not old]
         for old, new in changed:
             source = self._values.get(old, old.meta["val"].dtype)

@@ -3,6 +3,8 @@
 A failed call then writes back what was already there, in whatever order a back end runs the graph.
 """
 
+import operator
+from functools import reduce
 from typing import Any
 
 import torch
@@ -31,8 +33,9 @@ def guard_writes(function: Function) -> None:
         for number, check in reversed(list(enumerate(value_checks, start=1))):
             status = torch.where(recorder.values(check.args[0]).reshape(()).bool(), status, number)
         passed = status == 0
-        for check in size_checks:
-            passed = passed & (torch.full((), torch.sym_ite(check.args[0], 1, 0)) == 1)
+        if size_checks:
+            sizes_hold = reduce(operator.and_, (check.args[0] for check in size_checks))
+            passed = passed & (torch.full((), torch.sym_ite(sizes_hold, 1, 0)) == 1)
         status_node, passed_node = recorder.node_of(status), recorder.node_of(passed)
     for check in value_checks:
         graph.erase_node(check)
