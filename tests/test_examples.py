@@ -47,3 +47,17 @@ def test_training_under_delayed_scaling():
     for float32, fp8 in losses:
         assert fp8 == pytest.approx(float32, rel=0.25)
     assert float(re.search(r"([\d.]+)%", output)[1]) > 99
+
+
+@pytest.mark.parametrize(("example", "fact"), [("shared_weights", "1 weight"), ("key_value_cache", "64 tokens")])
+def test_modules_of_several_functions(example, fact):
+    lines = run(f"examples/{example}.py").splitlines()
+    assert [line.partition(",")[0].partition(".")[2] for line in lines] == [f"vmfb: {fact}", f"onnx: {fact}"]
+    assert all(float(line.split()[-1]) < 1e-5 for line in lines)
+
+
+@pytest.mark.parametrize("page", ["compiled_module", "parameters", "custom_ops", "migration"])
+def test_the_programs_in_the_docs(tmp_path, page):
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / f"{page}.md").read_text(), re.DOTALL)
+    assert blocks and all("assert" in block for block in blocks)
+    run("-c", "\n".join(blocks), cwd=tmp_path)
