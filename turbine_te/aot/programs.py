@@ -95,6 +95,6 @@ def read_program(program: ExportedProgram, name: str, tensors: TensorTable) -> E
 
 
 def decomposed(entry: EntryPoint, table: Table) -> EntryPoint:
-    for function in entry.variants:
+    for function in (each for variant in entry.variants for each in variant.with_regions):
         apply_table(function, table, function.graph.nodes)
     return entry

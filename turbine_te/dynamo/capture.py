@@ -2,6 +2,7 @@
 
 import inspect
 import itertools
+import warnings
 from collections.abc import Hashable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -201,7 +202,7 @@ class ModuleCapture:
             fixed = small_sizes.fixed_axes(sizes, pattern)
             places = {_place(general, axis): fixed[axis.symbol] for axis in sizes.axes if axis.symbol in fixed}
             try:
-                with quietly():
+                with quietly(), warnings.catch_warnings(action="ignore"):
                     special, _ = self._trace(places, f"{self._name}${len(served)}")  # type: ignore[arg-type]
             except TurbineError as error:
                 reason = f"the model raised {type(error.__cause__ or error).__name__} when traced at that size"

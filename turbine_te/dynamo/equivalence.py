@@ -11,6 +11,7 @@ from torch.utils import _pytree as pytree
 
 from turbine_te.dynamo.nodes import CHECKS, argument_key, is_identity
 from turbine_te.dynamo.program import STORED, Function
+from turbine_te.dynamo.regions import CONTROL_FLOW
 from turbine_te.dynamo.sizes import SYMBOLIC, expression
 from turbine_te.ops.iree import TRACE
 
@@ -44,7 +45,13 @@ def shapes_hold(function: Function, values: Mapping[sympy.Symbol, int]) -> bool:
         with torch._subclasses.FakeTensorMode():
             for node in function.graph.nodes:
                 declared = [each for each in pytree.tree_leaves(node.meta.get("val")) if isinstance(each, torch.Tensor)]
-                if node.op == "placeholder" and declared:
+                if node.target in CONTROL_FLOW:
+                    results[node] = [
+                        torch.empty(list(map(concrete, each.shape)), dtype=each.dtype) for each in declared
+                    ]
+                    if not all(shapes_hold(region, values) for region in node.args[0]):
+                        return False
+                elif node.op == "placeholder" and declared:
                     results[node] = torch.empty([concrete(size) for size in declared[0].shape], dtype=declared[0].dtype)
                 elif node.op == "call_function" and declared:
                     args, kwargs = map_aggregate((node.args, node.kwargs), concrete)
@@ -84,12 +91,18 @@ def _number(function: Function, fixed: Fixed, numbers: dict[Hashable, int]) -> H
     checks, traces = set(), []
     for node in function.graph.nodes:
         if node.op == "get_attr":
-            numbered[node] = node  # a subgraph is never taken to match
+            numbered[node] = node  # it is never taken to match
         elif node.op == "call_function" and is_identity(node, same):
             numbered[node] = numbered[node.args[0]]
         elif node.op == "call_function":
             shapes = [getattr(each, "shape", each) for each in pytree.tree_leaves(node.meta.get("val"))]
-            key = (node.target, argument_key((node.args, node.kwargs, shapes), leaf))
+            args: Any = node.args
+            if node.target in CONTROL_FLOW:
+                args = (
+                    [numbers.setdefault(_number(each, fixed, numbers), len(numbers)) for each in args[0]],
+                    *args[1:],
+                )
+            key = (node.target, argument_key((args, node.kwargs, shapes), leaf))
             numbered[node] = numbers.setdefault(key, len(numbers))
             if node.target in CHECKS:
                 checks.add(numbered[node])

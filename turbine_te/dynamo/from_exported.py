@@ -2,9 +2,9 @@
 
 import copy
 import inspect
-import operator
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any, cast
 
 import torch
@@ -13,15 +13,16 @@ from torch._ops import OpOverload
 from torch._subclasses import FakeTensorMode
 from torch.export import ExportedProgram
 from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind
-from torch.fx import Graph, GraphModule, Node
-from torch.fx.node import map_arg
+from torch.fx import GraphModule, Node
 
 from turbine_te.dynamo import signature
+from turbine_te.dynamo.copy_graph import copy_body
 from turbine_te.dynamo.nodes import arguments, source_line
-from turbine_te.dynamo.passes.apply_autocast import AUTOCAST, apply_autocast
+from turbine_te.dynamo.passes.apply_autocast import apply_autocast
 from turbine_te.dynamo.passes.check_run_time_sizes import check_run_time_sizes
 from turbine_te.dynamo.passes.expand_custom_ops import expand_custom_ops
 from turbine_te.dynamo.passes.inline_sizes import inline_sizes
+from turbine_te.dynamo.passes.open_regions import open_regions
 from turbine_te.dynamo.program import Function, Outputs, SizedGraph, Source
 from turbine_te.dynamo.saved_guards import parse_guard
 from turbine_te.dynamo.sizes import InputSizes, Requirement, expression
@@ -29,9 +30,6 @@ from turbine_te.dynamo.tensors import TensorTable
 from turbine_te.errors import ExportError
 from turbine_te.ops.registry import is_ours
 from turbine_te.runtime.manifest import Argument
-
-_GRAD_REGION = torch.ops.higher_order.wrap_with_set_grad_enabled
-_AUTOCAST_REGION = torch.ops.higher_order.wrap_with_autocast
 
 
 def read_exported(
@@ -82,20 +80,26 @@ def read_exported(
             if (tensors[key].value.dtype, tensors[key].value.shape) != (node.meta["val"].dtype, node.meta["val"].shape):
                 raise ExportError(f"'{spec.target}' has another type or shape than when the program was traced")
             copies[node], source.keys[spec.target] = function.read(key, node.meta["val"]), key
-    values = _copy_body(program.graph_module, function.graph, copies, autocast)
+    values = copy_body(program.graph_module, function.graph, copies, autocast)
     function.graph.output(None)
     function.outputs = _sort_outputs(program, values, [copies[node] for node in placeholders])
     _refuse_twins(
         function, [(spec.target, copies[node]) for spec, node in zip(specs, placeholders, strict=True) if node.users]
     )
+    _finish(tensors, function)
+    return function, call
+
+
+def _finish(tensors: TensorTable, function: Function) -> None:
+    """The passes that need what only a fresh copy has, or that must come before graphs are compared at small sizes."""
+    open_regions(function, partial(_finish, tensors))
     offsets = function.graph.find_nodes(op="call_function", target=torch.ops.aten.sym_storage_offset.default)
     symbols = {symbol for node in offsets if (symbol := expression(node.meta["val"])).is_Symbol}
     inline_sizes(function)
-    check_run_time_sizes(function, symbols - sizes.dimensions.keys())
+    check_run_time_sizes(function, symbols - function.sizes.dimensions.keys())
     apply_autocast(function)
-    # A user's body may branch on a size, as the model may, so it is in the graphs that are compared at small sizes.
-    expand_custom_ops(function, tensors, lambda op: not is_ours(op))
-    return function, call
+    expand_custom_ops(function, tensors, lambda op: not is_ours(op))  # a user's body may branch on a size
+    function.link_regions()
 
 
 def _all_nodes(module: GraphModule) -> Iterator[Node]:
@@ -176,27 +180,6 @@ def _enter_constant(spec: Any, value: Any, tensors: TensorTable) -> str:
             f"the model holds '{spec.target or spec.arg.name}', which is not a tensor and cannot be compiled"
         )
     return tensors.add_constant(spec.target, value)
-
-
-def _copy_body(module: GraphModule, graph: Graph, copies: dict[Node, Any], autocast: torch.dtype | None) -> Any:
-    """Copies the ops and returns the outputs. Regions that switch gradients or autocast are opened up."""
-    for node in module.graph.nodes:
-        if node.target in (_GRAD_REGION, _AUTOCAST_REGION):
-            body, *operands = node.args[1 if node.target is _GRAD_REGION else 4 :]
-            region = cast(GraphModule, module.get_submodule(body.target))
-            given = map_arg(operands, copies.__getitem__)
-            inner = dict(zip(region.graph.find_nodes(op="placeholder"), given, strict=True))
-            switches = node.target is _AUTOCAST_REGION and node.args[0] == "cpu"
-            dtype = (node.args[1] or torch.bfloat16) if switches and node.args[2] else None
-            copies[node] = _copy_body(region, graph, inner, dtype if switches else autocast)
-        elif node.target is operator.getitem and isinstance(copies[node.args[0]], tuple | list):
-            copies[node] = copies[node.args[0]][node.args[1]]
-        elif node.target is torch.ops.aten.detach_.default:
-            copies[node] = copies[node.args[0]]
-        elif node.op not in ("placeholder", "output"):
-            copies[node] = graph.node_copy(node, copies.__getitem__)
-            copies[node].meta[AUTOCAST] = autocast
-    return map_arg(module.graph.output_node().args[0], copies.__getitem__)
 
 
 def _sort_outputs(program: ExportedProgram, values: Sequence[Any], placeholders: Sequence[Node]) -> Outputs:

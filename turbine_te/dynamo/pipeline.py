@@ -8,6 +8,7 @@ from turbine_te.dynamo.decompositions import KEPT_WHOLE, Decompositions
 from turbine_te.dynamo.passes.check_indices import check_indices
 from turbine_te.dynamo.passes.expand_custom_ops import expand_custom_ops
 from turbine_te.dynamo.passes.guard_writes import guard_writes
+from turbine_te.dynamo.passes.lift_checks import lift_checks
 from turbine_te.dynamo.passes.simplify import simplify
 from turbine_te.dynamo.program import STORED, Outputs, Program
 from turbine_te.dynamo.rewrite import apply_rules
@@ -33,12 +34,13 @@ def optimize(program: Program) -> None:
         apply_rules(function, Decompositions(keep=KEPT_WHOLE), spare=is_kept)
         simplify(function)
         check_indices(function)
+        lift_checks(function)
         guard_writes(function)
         simplify(function)
         function.remove_unread()
     program.tensors.freeze(program.keys_read(), program.keys_written())
     # A back end may reuse the memory of state that has no further use, so state that is only read is stored back.
-    for function in program.functions:
+    for function in program.variants:
         results, updates, status = function.outputs
         unchanged = [
             node for node in function.stored if program.tensors[node.meta[STORED]].mutable and node not in dict(updates)

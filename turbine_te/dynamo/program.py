@@ -13,6 +13,7 @@ from torch.export import ExportedProgram
 from torch.fx import Graph, Node
 from torch.utils._pytree import TreeSpec
 
+from turbine_te.dynamo.regions import CONTROL_FLOW
 from turbine_te.dynamo.sizes import SYMBOLIC, Axis, InputSizes
 from turbine_te.dynamo.tensors import TensorTable
 from turbine_te.runtime.manifest import Argument
@@ -51,7 +52,7 @@ class Source(NamedTuple):
     autocast: torch.dtype | None
 
 
-@dataclass
+@dataclass(eq=False)
 class Function:
     """A graph with no mutation. Sizes appear in arguments as `SymInt`s, not as nodes."""
 
@@ -84,6 +85,23 @@ class Function:
     def outputs(self, outputs: Outputs) -> None:
         self.graph.output_node().args = tuple(outputs)
 
+    @property
+    def control_flow(self) -> list[Any]:
+        return sorted(
+            node for target in CONTROL_FLOW for node in self.graph.find_nodes(op="call_function", target=target)
+        )
+
+    @property
+    def with_regions(self) -> list[Function]:
+        """Its regions, innermost first, and then itself."""
+        return [*(each for node in self.control_flow for region in node.args[0] for each in region.with_regions), self]
+
+    def link_regions(self) -> None:
+        """Hands each control flow node the stored tensors that its regions read."""
+        for node in self.control_flow:
+            read = {each.meta[STORED]: each.meta["val"] for region in node.args[0] for each in region.stored}
+            node.update_arg(2, [self.read(*each) for each in read.items()])
+
     def read(self, key: str, example: Any) -> Node:
         """The placeholder of a stored tensor, added if need be."""
         for node in self.graph.find_nodes(op="placeholder", target=f"{STORED} {key}"):
@@ -94,6 +112,7 @@ class Function:
         return node
 
     def remove_unread(self) -> None:
+        self.link_regions()
         for node in self.stored:
             if not node.users:
                 self.graph.erase_node(node)
@@ -102,7 +121,10 @@ class Function:
         graph, copies = SizedGraph(), dict[Node, Node]()
         graph.graph_copy(self.graph, copies)
         graph.node_copy(self.graph.output_node(), copies.__getitem__)
-        return replace(self, graph=graph, checks=list(self.checks))
+        function = replace(self, graph=graph, checks=list(self.checks))
+        for node in function.control_flow:
+            node.update_arg(0, tuple(region.copy() for region in node.args[0]))
+        return function
 
 
 @dataclass
@@ -122,8 +144,13 @@ class Program:
     shows_sizes: bool = False  # its MLIR states the ranges and relations of dynamic sizes
 
     @property
-    def functions(self) -> list[Function]:
+    def variants(self) -> list[Function]:
         return [function for entry in self.entry_points for function in entry.variants]
+
+    @property
+    def functions(self) -> list[Function]:
+        """Every graph, each after its regions."""
+        return [function for variant in self.variants for function in variant.with_regions]
 
     def keys_read(self) -> set[str]:
         return {node.meta[STORED] for function in self.functions for node in function.stored}

@@ -1,11 +1,14 @@
 """Spells the calls that torch.export cannot trace, or traces for one size only, in ways that it can."""
 
+import inspect
 from collections.abc import Callable
 from functools import wraps
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch import _higher_order_ops as higher_order
+from torch._C._dynamo.eval_frame import reset_code
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
@@ -13,6 +16,7 @@ from torch.overrides import TorchFunctionMode
 def respell(module: nn.Module) -> None:
     """For a lent module. The mode has to be entered inside `forward`, to come before torch.export's own."""
     forward = module.forward
+    _forget_control_flow()
 
     @wraps(forward, updated=())
     def respelled(*args: Any, **kwargs: Any) -> Any:
@@ -76,3 +80,11 @@ _SPELLINGS: dict[Any, Callable[..., Any]] = {
     functional.max_pool1d: _max_pool1d,
     torch.max_pool1d: _max_pool1d,
 }
+
+
+def _forget_control_flow() -> None:
+    """These compile their functions and keep the result. Trying an earlier one would put conditions on our sizes."""
+    for function in (higher_order.cond, higher_order.while_loop, higher_order.scan, higher_order.map):
+        for constant in function.__code__.co_consts:
+            if inspect.iscode(constant):
+                reset_code(constant)

@@ -33,6 +33,14 @@ def static(size: Any) -> int | None:
     return int(value) if value.is_number else None
 
 
+def number_as_tensor(number: Any, dtype: torch.dtype | None = None) -> torch.Tensor:
+    if isinstance(number, bool | torch.SymBool):
+        return torch.full((), torch.sym_ite(number, 1, 0)) == 1
+    return torch.full(
+        (), number, dtype=dtype or (torch.int64 if isinstance(number, int | torch.SymInt) else torch.float64)
+    )
+
+
 def uncomputable(formula: sympy.Basic) -> ExportError:
     return ExportError(f"the size or number {formula} cannot be computed at run time", remedy="compute it with tensors")
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from turbine_te.dynamo.sizes import SYMBOLIC
+from turbine_te.dynamo.sizes import SYMBOLIC, number_as_tensor
 
 NUMBERS = (bool, int, float, *SYMBOLIC)
 _DTYPES = {torch.SymBool: torch.bool, torch.SymFloat: torch.float64, bool: torch.bool, float: torch.float64}
@@ -58,11 +58,7 @@ class Scalar:
 
     @property
     def tensor(self) -> Tensor:
-        if isinstance(value := self.value, Tensor):
-            return value
-        if isinstance(value, torch.SymBool):
-            return torch.full((), torch.sym_ite(value, 1, 0)) == 1
-        return torch.full((), value, dtype=self.dtype)
+        return value if isinstance(value := self.value, Tensor) else number_as_tensor(value, self.dtype)
 
     @property
     def operand(self) -> Any:

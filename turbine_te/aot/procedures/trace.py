@@ -101,7 +101,7 @@ class Trace(TorchFunctionMode):
                     hooks.register_module_forward_pre_hook,
                     hooks.register_module_buffer_registration_hook,
                 ):
-                    stack.enter_context(register(self.note_module))
+                    stack.enter_context(register(_note_module))
                 stack.enter_context(self.gradients.watching())
                 with self:
                     yield
@@ -123,14 +123,14 @@ class Trace(TorchFunctionMode):
     def decomposing_by(self, table: Table) -> Iterator[None]:
         if table not in (tables := self.findings.tables):
             tables.append(table)
-        nodes = mode.tracer.graph.nodes if (mode := get_proxy_mode()) else ()
+        nodes: Any = mode.tracer.graph.nodes if (mode := get_proxy_mode()) else ()
         before = len(nodes)
         yield
         for node in itertools.islice(reversed(nodes), len(nodes) - before):
             node.meta["custom"] = {TABLE: tables.index(table), **node.meta.get("custom", {})}
 
-    def note_module(self, module: nn.Module, *_: Any) -> None:
-        if _current.trace is not self or not self._discovers or module in self.findings.closure:
+    def note_module(self, module: nn.Module) -> None:
+        if not self._discovers or module in self.findings.closure:
             return
         is_known = any(module in set(model.modules()) for model in self._new_models)
         if not is_known and module is not self._host and any(_is_real(value) for _, value, _ in members(module)):
@@ -193,6 +193,8 @@ class Trace(TorchFunctionMode):
         return item
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if torch.compiler.is_dynamo_compiling():  # the inside of torch.cond and its kin
+            return func(*args, **kwargs or {})
         if not self.findings.differentiates and differentiates(func):
             self.findings.differentiates = True
             raise Restart([], [])
@@ -220,6 +222,11 @@ class Trace(TorchFunctionMode):
         if self.is_general and self._is_symbolic and not isinstance(tensor.shape[index], torch.SymInt):
             raise UsageError(f"dimension {index} is not dynamic: its size is {tensor.shape[index]}")
         return constraint
+
+
+def _note_module(module: nn.Module, *_: Any) -> None:
+    if not torch.compiler.is_dynamo_compiling() and _current.trace is not None:
+        _current.trace.note_module(module)
 
 
 def _is_real(tensor: Tensor) -> bool:

@@ -16,10 +16,12 @@ from torch.fx.node import map_aggregate, map_arg
 
 from turbine_te.backends.iree import syntax
 from turbine_te.backends.iree.bound_sizes import bound_inputs
+from turbine_te.backends.iree.control_flow import ControlFlow
 from turbine_te.backends.iree.kernel_calls import call_kernel
-from turbine_te.backends.iree.overrides import Overrides, override_text
+from turbine_te.backends.iree.overrides import Overrides, cast_tensor, override_text
 from turbine_te.backends.iree.scalars import Scalars, constant, create
 from turbine_te.backends.iree.traces import trace_function
+from turbine_te.backends.scopes import scope
 from turbine_te.dynamo.nodes import (
     VALUE_READS,
     op_name,
@@ -29,7 +31,8 @@ from turbine_te.dynamo.nodes import (
     value_of,
 )
 from turbine_te.dynamo.overrides import overridden, override_of
-from turbine_te.dynamo.program import Function
+from turbine_te.dynamo.program import STORED, Function
+from turbine_te.dynamo.regions import CONTROL_FLOW
 from turbine_te.dynamo.sizes import SYMBOLIC, expression, static
 from turbine_te.errors import ExportError
 from turbine_te.kernels.cpu.kernel import Kernel
@@ -44,6 +47,7 @@ _OWN = (
     aten.view.dtype,
     aten._assert_scalar.default,
     TRACE,
+    *CONTROL_FLOW,
     *VALUE_READS,
 )
 _WRITES = (aten.slice_scatter, aten.index_put, aten.scatter, aten.scatter_add, aten.scatter_reduce)
@@ -81,11 +85,13 @@ class FunctionImporter(GraphNodeImporter):  # type: ignore[misc]
         types = _Types(module.context, py_attr_tracker=RefTracker())
         super().__init__(FxImporter(module=module), module.context, types, self._block)
         self._function, self._kernels, self._overrides, self._scalars = function, kernels, overrides, Scalars()
+        self._b: ir.Block = self._block
+        self._origins: dict[str, tuple[str, str | None]] = {}
         self._token: ir.Value | None = None  # of the last trace
 
     def run(self, prefix: str, *, bind_sizes: bool) -> dict[str, tuple[str, str | None]]:
         """Returns the origin of each location's name. Locations hold no path, so neither does an artifact."""
-        function, origins = self._function, {}
+        function, self._prefix = self._function, prefix
         with ir.InsertionPoint(self._block):
             for node, argument in zip([*function.inputs, *function.stored], self._block.arguments, strict=True):
                 self.bind_node_value(node, argument)
@@ -93,16 +99,32 @@ class FunctionImporter(GraphNodeImporter):  # type: ignore[misc]
             if bind_sizes:
                 for node, value in bound_inputs(function, self.resolve_node_value):
                     self._v[node, 0] = value
-            for node in list(function.graph.nodes):
-                if node.op == "call_function":
-                    origins[f"{prefix}/{node.name}"] = op, source = op_name(node), source_line(node)
-                    try:
-                        with ir.Location.name(f"{prefix}/{node.name}") as location:
-                            self._import(node, location)
-                    except (AssertionError, NotImplementedError, TypeError, KeyError, ValueError) as error:
-                        raise ExportError(f"IREE cannot import this op: {error!r}", op=op, source=source) from error
+            self._import_nodes(function)
             func.ReturnOp([self._torch_value(item) for item in returned(function)])
-        return origins
+        return self._origins
+
+    def _import_nodes(self, function: Function) -> None:
+        for node in list(function.graph.nodes):
+            if node.op == "call_function":
+                name = f"{self._prefix}/{node.name}_{len(self._origins)}"
+                self._origins[name] = op, source = op_name(node), source_line(node)
+                try:
+                    with ir.Location.name(name) as location:
+                        self._import(node, location)
+                except (AssertionError, NotImplementedError, TypeError, KeyError, ValueError) as error:
+                    raise ExportError(f"IREE cannot import this op: {error!r}", op=op, source=source) from error
+
+    def _inline(self, region: Function, inputs: Sequence[ir.Value]) -> list[ir.Value]:
+        outer, token, self._b = self._b, self._token, ir.InsertionPoint.current.block
+        with scope(self._scalars):
+            for node, value in zip(region.inputs, inputs, strict=True):
+                self._bind_builtin(node, cast_tensor(value, self._type(node.meta["val"])), node.meta["val"])
+            for node in region.stored:
+                self.bind_node_value(node, self.resolve_node_value(self._function.read(node.meta[STORED], None)))
+            self._import_nodes(region)
+            results = list(map(self._builtin, region.outputs.results))
+        self._b, self._token = outer, token
+        return results
 
     def _check_sizes(self) -> None:
         function, sources = self._function, self._scalars.sources
@@ -118,6 +140,8 @@ class FunctionImporter(GraphNodeImporter):  # type: ignore[misc]
         args: Any = node.args
         if node.target is call_kernel:
             self._call_kernel(node, *args)
+        elif node.target in CONTROL_FLOW:
+            self._bind_results(node, ControlFlow(self._builtin, self._inline, self._dims).emit(node))
         elif node.target is overridden:
             text, operands = override_text(node)
             values, types = list(map(self._builtin_value, operands)), list(map(self._type, node.meta["val"]))

@@ -49,7 +49,8 @@ def build_module(program: Program, target: Target | None, context: ir.Context) -
         for function in program.functions:
             use_kernels(function, target.isa)
     prepare, prepared, _ = fold_constants(program)
-    functions = [*program.functions, *([prepare] if prepared else [])]
+    outermost = [*program.variants, *([prepare] if prepared else [])]
+    functions = [function for each in outermost for function in each.with_regions]
     for function in functions:
         apply_rules(
             function, lowerings(), spare=lambda node: not target and is_kept(node) and is_supported(context, node)
@@ -73,7 +74,7 @@ def build_module(program: Program, target: Target | None, context: ir.Context) -
     parts = [
         *_globals(program, examples, names),
         *(kernel.render(name) for kernel, name in kernels.items()),
-        *map(entry_points.declare_pure, functions),
+        *map(entry_points.declare_pure, outermost),
         *([entry_points.initializer(prepare, prepared, names)] if prepared else []),
         _reset(program, examples, names, manifest),
         *(entry_points.public_functions(entry, names) for entry in program.entry_points),
@@ -87,7 +88,7 @@ def build_module(program: Program, target: Target | None, context: ir.Context) -
                 name = names[key] + (_INITIAL if tensor.mutable else "")
                 symbols[name].attributes["initial_value"] = _contents(tensor)
         origins, overrides = {}, Overrides(module)
-        for number, function in enumerate(functions):
+        for number, function in enumerate(outermost):
             importer = FunctionImporter(
                 module, symbols[entry_points.pure_symbol(function)], function, kernels, overrides
             )

@@ -54,9 +54,9 @@ class Overrides:
         if not (_compatible(signature.inputs, given) and _compatible(signature.results, wanted)):
             raise _failure(node, f"has the type {signature}, but the call needs {ir.FunctionType.get(given, wanted)}")
         callee = ir.FlatSymbolRefAttr.get(function.attributes["sym_name"].value)
-        operands = list(map(_cast, operands, signature.inputs))
+        operands = list(map(cast_tensor, operands, signature.inputs))
         call = ir.Operation.create(_CALLS[function.operation.name], signature.results, operands, {"callee": callee})
-        return list(map(_cast, call.results, wanted))
+        return list(map(cast_tensor, call.results, wanted))
 
     def _add(self, node: Node, text: str) -> Any:
         """Every symbol gets a name of its own. The last function is the one to call."""
@@ -90,7 +90,7 @@ def _compatible(declared: Sequence[ir.Type], actual: Sequence[ir.Type]) -> bool:
     return len(declared) == len(actual) and all(map(match, declared, actual))
 
 
-def _cast(value: ir.Value, wanted: ir.Type) -> ir.Value:
+def cast_tensor(value: ir.Value, wanted: ir.Type) -> ir.Value:
     return value if value.type == wanted else ir.Operation.create("tensor.cast", [wanted], [value]).result
 
 

@@ -26,6 +26,9 @@ class Assertions:
         self._unchecked = Scalars()
         self._unchecked.sources = ChainMap({}, scalars.sources)  # type: ignore[assignment]
 
+    def within(self, region: Graph) -> "Assertions":
+        return Assertions(region, self._scalars, self._unique, enabled=self._enabled)
+
     def check(self, passed: Any, message: str) -> Any:
         """Returns a zero that exists only if the check passes."""
         if not self._enabled:

@@ -3,6 +3,7 @@
 import operator
 from collections.abc import Callable, Sequence
 from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 import onnx_ir as ir
@@ -16,10 +17,12 @@ from torch.onnx._internal.exporter._building import OpRecorder
 from torch.onnx._internal.exporter._tensors import SymbolicTensor
 
 from turbine_te.backends.onnx.assertions import Assertions
+from turbine_te.backends.onnx.control_flow import ControlFlow
 from turbine_te.backends.onnx.operators import Operators
 from turbine_te.backends.onnx.overrides import call_override
 from turbine_te.backends.onnx.scalars import Scalars
 from turbine_te.backends.onnx.values import Values, onnx_dtype
+from turbine_te.backends.scopes import scope
 from turbine_te.dynamo.nodes import (
     VALUE_READS,
     ancestors,
@@ -32,6 +35,7 @@ from turbine_te.dynamo.nodes import (
 )
 from turbine_te.dynamo.overrides import overridden, override_of
 from turbine_te.dynamo.program import STORED, Function
+from turbine_te.dynamo.regions import CONTROL_FLOW
 from turbine_te.dynamo.sizes import expression
 from turbine_te.dynamo.tensors import TensorTable
 from turbine_te.errors import ExportError, TurbineError
@@ -66,16 +70,16 @@ class GraphBuilder:
     def build(self, variant: Variant) -> ir.Model:
         """Also notes in `variant` the names that tensors got, and which state can be written in place."""
         function = self._function
-        refuse_unsupported([function], self._supports)
+        refuse_unsupported(function.with_regions, self._supports)
         self._variant = variant
         recorder: Any = OpRecorder(getattr(onnxscript, f"opset{min(self._opset.version, 23)}"), {})
         with onnxscript.evaluator.default_as(recorder):
             self._add_inputs()
             for requirement in function.sizes.requirements():
                 self._assertions.check(self._scalars(requirement.condition), SIZE_CHECK + requirement.message)
-            for node in function.graph.nodes:
-                if node.op == "call_function" and node.target is not TRACE:
-                    self._translate(node)
+            self._constants = SimpleNamespace(made=recorder.constant_farm)
+            self._control_flow = ControlFlow(self._values, self._inline, recorder.nodes)
+            self._translate_all(function)
             self._add_outputs()
         self._graph.extend(recorder.nodes)
         model = ir.Model(self._graph, ir_version=_IR_VERSION, producer_name="turbine_te")
@@ -86,7 +90,8 @@ class GraphBuilder:
         return model
 
     def _supports(self, node: Node) -> bool:
-        is_own = node.target in (*VALUE_READS, aten._assert_scalar.default, TRACE)
+        is_own = node.target in (*VALUE_READS, aten._assert_scalar.default, *CONTROL_FLOW)
+        is_own |= node.target is TRACE and node.graph is self._function.graph
         return bool(is_own or override_of(node, "onnx") or self._operators.supports(node))
 
     def _add_inputs(self) -> None:
@@ -127,7 +132,25 @@ class GraphBuilder:
                 self._variant.tensor_names[name] = key
         return self._initializers[key, *shape]
 
-    def _translate(self, node: Node) -> None:
+    def _translate_all(self, function: Function) -> None:
+        for node in function.graph.nodes:
+            if node.op == "call_function" and node.target is not TRACE:
+                self._translate(node)
+
+    def _inline(self, region: Function, inputs: Sequence[Any]) -> list[Any]:
+        region = region.copy()  # a loop's test is recorded twice, and values are kept by node
+        outer, self._assertions = self._assertions, self._assertions.within(region.graph)
+        with scope(self._values, self._scalars, self._constants):
+            for node, value in zip(region.inputs, inputs, strict=True):
+                self._values.bind_result(node, op.Identity(value))
+            for node in region.stored:
+                self._values.alias(node, self._function.read(node.meta[STORED], None))
+            self._translate_all(region)
+            results = list(map(self._values.get, region.outputs.results))
+        self._assertions = outer
+        return results
+
+    def _translate(self, node: Any) -> None:
         try:
             if node.target is aten._assert_scalar.default:
                 self._assertions.translate(node)
@@ -135,7 +158,9 @@ class GraphBuilder:
                 self._read_value(node)
             elif node.target is overridden:
                 call_override(node, self._values, self._scalars)
-            elif node.target is not operator.getitem or node.args[0].target is not overridden:  # type: ignore[union-attr]
+            elif node.target in CONTROL_FLOW:
+                self._control_flow.translate(node)
+            elif node.target is not operator.getitem or node.args[0].target not in (overridden, *CONTROL_FLOW):
                 self._operators.translate(node)
         except TurbineError:
             raise
@@ -198,8 +223,9 @@ class GraphBuilder:
 
     def _tidy(self, model: ir.Model) -> None:
         # The checks' results are unused, so they pose as outputs while dead nodes are removed.
-        checks = [node.outputs[0] for node in self._graph if END_OF_CHECK in (node.name or "")]
-        self._graph.outputs.extend(checks)
+        counts = {graph: len(graph.outputs) for graph in model.graphs()}
+        for graph in counts:
+            graph.outputs.extend([node.outputs[0] for node in graph if END_OF_CHECK in (node.name or "")])
         steps = (
             passes.IdentityEliminationPass,
             passes.CommonSubexpressionEliminationPass,
@@ -207,10 +233,11 @@ class GraphBuilder:
         )
         for step in (*([passes.InlinePass] if model.functions else []), *steps, passes.NameFixPass):
             step()(model)
-        for _ in checks:
-            self._graph.outputs.pop()
+        for graph, count in counts.items():
+            while len(graph.outputs) > count:
+                graph.outputs.pop()
         model.opset_imports.clear()
-        model.opset_imports.update({node.domain: node.version or 1 for node in self._graph})
+        model.opset_imports.update({node.domain: node.version or 1 for node in self._graph.all_nodes()})
         model.opset_imports[""] = self._opset.version
 
 

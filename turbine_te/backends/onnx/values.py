@@ -40,6 +40,13 @@ class Values:
         """`make` gives the initializer in a shape. It is called only once the node is used."""
         self._makers[node] = make
 
+    def alias(self, node: Node, other: Node) -> None:
+        """Lets a region's stored tensor stand for that of the function around it."""
+        if other in self._makers:
+            self._makers[node] = self._makers[other]
+        else:
+            self._values[node] = dict(self._values[other])
+
     def stored_as(self, node: Node, shape: Any) -> Any:
         """A float32 initializer in another shape, or None if the node is not one."""
         is_stored = node in self._makers and node.meta["val"].dtype == torch.float32

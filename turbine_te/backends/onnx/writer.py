@@ -59,7 +59,7 @@ def save_onnx(program: Program, path: Path, runtime: str, opset: int | None) -> 
         if size and (is_external or len(paths) > 1 or size > EMBEDDED_LIMIT):
             data = files.enter_context(files.enter_context(replacing(data_path)).open("wb"))
         store, models = _Store(program.tensors, data, data_path.name), []
-        for function, variant in zip(program.functions, variants, strict=True):
+        for function, variant in zip(program.variants, variants, strict=True):
             variant.requirements = portable_requirements(function)
             builder = GraphBuilder(function, program.tensors, store.content, opset, for_tensorrt=runtime == "tensorrt")
             models.append(builder.build(variant))

@@ -55,7 +55,11 @@ def _checked(index: Tensor, size: int, message: str, *, wraps: bool) -> Tensor:
 
 def _message(function: Function, source: Node, index: Node, size: Sequence[int] | int) -> str:
     origins = ancestors([index])
-    names = [f"'{name}'" for node, name in zip(function.inputs, function.input_names, strict=True) if node in origins]
+    names = [
+        f"'{name}'"
+        for node, name in zip(function.inputs, function.input_names, strict=True)
+        if name and node in origins
+    ]
     origin = f" from {' or '.join(names)}" if names else ""
     target = f"'{source.meta[STORED]}'" if STORED in source.meta else "a tensor"
     return (

@@ -14,6 +14,7 @@ from turbine_te.dynamo.decompositions import Decompositions
 from turbine_te.dynamo.nodes import VALUE_READS, ancestors, arguments
 from turbine_te.dynamo.program import Function, Outputs
 from turbine_te.dynamo.rewrite import Recorder, recording
+from turbine_te.dynamo.sizes import number_as_tensor
 
 aten = torch.ops.aten
 _PARTIAL_WRITES = (aten.index_put.default, aten.slice_scatter.default)
@@ -35,7 +36,7 @@ def guard_writes(function: Function) -> None:
         passed = status == 0
         if size_checks:
             sizes_hold = reduce(operator.and_, (check.args[0] for check in size_checks))
-            passed = passed & (torch.full((), torch.sym_ite(sizes_hold, 1, 0)) == 1)
+            passed = passed & number_as_tensor(sizes_hold)
         status_node, passed_node = recorder.node_of(status), recorder.node_of(passed)
     for check in value_checks:
         graph.erase_node(check)
