@@ -38,8 +38,7 @@ def test_pooling(deploy, ceil):
 
     x = torch.randn(2, 3, 13, 14)
     run = deploy(Call(forward), x)
-    if ceil or run.manifest.runtime == "iree":  # onnxruntime's own MaxPool skips NaN, as the docs say
-        x[0, 0, 4, 4] = torch.nan
+    x[0, 0, 4, 4], x[1, 0] = torch.nan, -torch.inf
     assert_same(run, forward, x)
     run = deploy(Call(forward), x, dynamic_shapes=(({0: AUTO, 2: AUTO, 3: AUTO},),))
     assert_same(run, forward, torch.randn(3, 3, 19, 20))
@@ -106,11 +105,6 @@ def test_roll(deploy):
         return x.roll(1, 0), x.roll((-2, 9), (0, 1)), x.roll(3)
 
     assert_same(deploy(Call(forward), torch.ones(3, 4), dynamic_shapes=(({0: AUTO},),)), forward, torch.randn(5, 4))
-
-
-def test_a_failed_lowering_names_its_op(build):
-    with pytest.raises(RuntimeError, match=r"no lowering for aten\.logcumsumexp|op: aten\.logcumsumexp"):
-        build(Call(lambda x: x.logcumsumexp(0)), torch.ones(()))
 
 
 def test_axis_zero_of_a_tensor_with_no_axes(deploy):

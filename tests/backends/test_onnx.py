@@ -302,15 +302,3 @@ def test_bad_calls_name_their_cause(save, tmp_path):
     ]:
         with pytest.raises(TurbineError, match=message):
             call()
-
-
-@pytest.mark.parametrize(
-    "forward",
-    [
-        lambda x: nn.functional.interpolate(x[None, None], size=2, mode="bilinear", antialias=True),
-        lambda x: nn.functional.embedding_bag(torch.tensor([[0, 1], [2, 3]]), x),
-    ],
-)
-def test_ops_that_the_library_only_approximates_are_refused(save, forward):
-    with pytest.raises(TurbineError, match="ops that cannot be compiled"):
-        save(Call(forward), torch.ones(4, 4))

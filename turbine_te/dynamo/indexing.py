@@ -9,8 +9,6 @@ from torch import Tensor
 def axis_indices(x: Tensor, indices: Sequence[Tensor | None]) -> list[Tensor]:
     """An index tensor for each axis up to the last indexed one. Together they broadcast to the shape selected."""
     given = {axis: index for axis, index in enumerate(indices) if index is not None}
-    if any(index.dtype in (torch.bool, torch.uint8) for index in given.values()):
-        raise NotImplementedError("indexing by a mask gives a size that depends on the data; use torch.where")
     rank = max(given) + 1
     whole = [axis for axis in range(rank) if axis not in given]
     # The index tensors' axes stay where they are if they are adjacent, and otherwise come first.

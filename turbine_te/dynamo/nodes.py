@@ -23,7 +23,7 @@ aten = torch.ops.aten
 # They stay even if nothing uses their result. A read of a value defines a symbol, which is used without an edge.
 CHECKS = (aten._assert_async.msg, aten._assert_scalar.default)
 VALUE_READS = (aten._local_scalar_dense.default, aten.item.default)
-_NEVER_DEAD = (*CHECKS, *VALUE_READS, TRACE)
+_NEVER_DEAD = (*CHECKS, *VALUE_READS, TRACE, aten.nonzero.default, aten._linalg_check_errors.default)
 _LIBRARY_FOLDERS = (str(Path(torch.__file__).parent), str(Path(__file__).parents[1]))
 
 

@@ -6,7 +6,7 @@ Going node by node costs a fraction of tracing the whole graph again.
 import operator
 import re
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -20,6 +20,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 
 from turbine_te.dynamo.nodes import VALUE_READS, source_line
 from turbine_te.dynamo.program import Function
+from turbine_te.dynamo.unbacked import conformed
 from turbine_te.errors import ExportError, TurbineError
 
 aten = torch.ops.aten
@@ -63,6 +64,7 @@ class Recorder(TorchDispatchMode):
         return self._bind(result, node) if isinstance(result, torch.Tensor) else result
 
     def replace(self, node: Node, result: Any) -> None:
+        result = conformed(result, node.meta.get("val"), node, self.added)
         if isinstance(result, tuple | list):
             for item in list(node.users):
                 self.replace(item, result[item.args[1]])  # type: ignore[index]
@@ -84,7 +86,10 @@ class Recorder(TorchDispatchMode):
         if op in _RESHAPES:
             # Values have no strides in a pure graph, so every view of another shape is the one op.
             shape = args[0].new_empty(args[0].shape).view(args[1]).shape
-            return self.call(aten.reshape.default, (args[0], list(shape)), {}, aten.reshape.default(args[0], shape))
+            env = args[0].fake_mode.shape_env
+            with env.suppress_guards() if env else nullcontext():  # whether it can be a view is no condition on sizes
+                example = aten.reshape.default(args[0], shape)
+            return self.call(aten.reshape.default, (args[0], list(shape)), {}, example)
         if op is aten._assert_scalar.default:  # running it would narrow the sizes' ranges, wrongly for sizes below 2
             return self.call(op, args, kwargs, None)
         if op in VALUE_READS and args[0].constant is not None:

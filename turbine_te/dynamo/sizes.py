@@ -41,10 +41,6 @@ def number_as_tensor(number: Any, dtype: torch.dtype | None = None) -> torch.Ten
     )
 
 
-def uncomputable(formula: sympy.Basic) -> ExportError:
-    return ExportError(f"the size or number {formula} cannot be computed at run time", remedy="compute it with tensors")
-
-
 @dataclass(frozen=True)
 class Axis:
     """A dynamic axis of an input or, without an axis, a dynamic integer."""

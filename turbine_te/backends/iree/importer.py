@@ -17,7 +17,9 @@ from torch.fx.node import map_aggregate, map_arg
 from turbine_te.backends.iree import syntax
 from turbine_te.backends.iree.bound_sizes import bound_inputs
 from turbine_te.backends.iree.control_flow import ControlFlow
+from turbine_te.backends.iree.fills import can_fill, filled
 from turbine_te.backends.iree.kernel_calls import call_kernel
+from turbine_te.backends.iree.lowerings.routines import call_routine
 from turbine_te.backends.iree.overrides import Overrides, cast_tensor, override_text
 from turbine_te.backends.iree.scalars import Scalars, constant, create
 from turbine_te.backends.iree.traces import trace_function
@@ -43,6 +45,7 @@ aten = torch.ops.aten
 _OWN = (
     operator.getitem,
     call_kernel,
+    call_routine,
     aten.reshape.default,
     aten.view.dtype,
     aten._assert_scalar.default,
@@ -50,6 +53,7 @@ _OWN = (
     *CONTROL_FLOW,
     *VALUE_READS,
 )
+_GATHERS = (aten.gather.default, aten.index_select.default, aten.embedding.default)
 _WRITES = (aten.slice_scatter, aten.index_put, aten.scatter, aten.scatter_add, aten.scatter_reduce)
 
 
@@ -88,6 +92,7 @@ class FunctionImporter(GraphNodeImporter):  # type: ignore[misc]
         self._b: ir.Block = self._block
         self._origins: dict[str, tuple[str, str | None]] = {}
         self._token: ir.Value | None = None  # of the last trace
+        self._gathered: set[Node] = set()  # what IREE might compute in one dispatch with a gather
 
     def run(self, prefix: str, *, bind_sizes: bool) -> dict[str, tuple[str, str | None]]:
         """Returns the origin of each location's name. Locations hold no path, so neither does an artifact."""
@@ -146,9 +151,16 @@ class FunctionImporter(GraphNodeImporter):  # type: ignore[misc]
             text, operands = override_text(node)
             values, types = list(map(self._builtin_value, operands)), list(map(self._type, node.meta["val"]))
             self._bind_results(node, self._overrides.call(node, text, values, types))
+        elif node.target is call_routine:
+            values, types = list(map(self._builtin, args[1])), list(map(self._type, node.meta["val"]))
+            self._bind_results(node, self._overrides.call(node, args[0], values, types))
         elif node.target is TRACE:
             values = [self._token or constant(0, "i64"), *map(self._builtin, args[1])]
             (self._token,) = self._overrides.call(node, trace_function(*value_of(args)), values, [values[0].type])
+        elif (
+            node.target is aten.full.default and can_fill(node.meta["val"].dtype) and not isinstance(args[1], SYMBOLIC)
+        ):
+            self._bind_builtin(node, filled(node.meta["val"], self._dims(node.meta["val"]), args[1]), node.meta["val"])
         elif node.target is operator.getitem:
             self._import_getitem(location, node)
         elif node.target is aten._assert_scalar.default:
@@ -165,8 +177,12 @@ class FunctionImporter(GraphNodeImporter):  # type: ignore[misc]
         else:
             if getattr(node.target, "overloadpacket", None) in _WRITES:
                 node.args = (args[0], *map_arg(args[1:], partial(self._materialized, node)))
+            if node.target in _GATHERS and args[0] in self._gathered:
+                node.args = (self._apart(node, args[0]), *args[1:])
             node.args, node.kwargs = map_aggregate((node.args, node.kwargs), partial(self._as_node, node))
             self._import_torch_op_overload(location, node)
+        if node.target in _GATHERS or (node.target is not call_kernel and self._gathered & set(node.all_input_nodes)):
+            self._gathered.add(node)
         for symbol, axis in sizes_defined_by(node):
             self._scalars.sources.setdefault(symbol, partial(self._size, node, axis))
 
@@ -175,10 +191,17 @@ class FunctionImporter(GraphNodeImporter):  # type: ignore[misc]
         example = source.meta["val"]
         value, sizes = self._builtin(source), self._dims(example)
         value = create("util.optimization_barrier", value.type, value)
+        return self._stand_in(user, source, flow.tensor_tie_shape(value, sizes) if sizes else value)
+
+    def _apart(self, user: Node, source: Node) -> Node:
+        """IREE would compute a gather's source again for each read, which along a chain grows exponentially."""
+        return self._stand_in(user, source, flow.tensor_clone(self._builtin(source), self._dims(source.meta["val"])))
+
+    def _stand_in(self, user: Node, source: Node, value: ir.Value) -> Node:
         with user.graph.inserting_before(user):
             node = user.graph.call_function(aten.clone.default, (source,))
-        node.meta["val"] = example
-        self._bind_builtin(node, flow.tensor_tie_shape(value, sizes) if sizes else value, example)
+        node.meta["val"] = source.meta["val"]
+        self._bind_builtin(node, value, source.meta["val"])
         return node
 
     def _is_opaque_reshape(self, node: Node) -> bool:
@@ -186,7 +209,10 @@ class FunctionImporter(GraphNodeImporter):  # type: ignore[misc]
 
         Around a scatter, IREE's attempts to move a reshape fail to compile.
         """
-        if any(each.target is aten.index_put.default for each in (*node.users, *node.all_input_nodes)):
+        if any(
+            each.target in (aten.index_put.default, aten.scatter_reduce.two)
+            for each in (*node.users, *node.all_input_nodes)
+        ):
             return True
         shapes = [each.shape for each in (value_of(node.args[0]), node.meta["val"])]
         return any(static(size) in (None, 0) for shape in shapes for size in shape)

@@ -8,7 +8,7 @@ import sympy
 from iree.compiler import ir
 from iree.compiler.dialects import arith
 
-from turbine_te.dynamo.sizes import uncomputable
+from turbine_te.backends.formulas import FLOAT_FUNCTIONS, simpler
 
 _CHAINS = {
     "Add": ("addi", "addf"),
@@ -30,7 +30,7 @@ _COMPARISONS = {
     "StrictGreaterThan": ("sgt", "OGT"),
     "GreaterThan": ("sge", "OGE"),
 }
-_ROUNDINGS = {"TruncToInt": "trunc", "FloorToInt": "floor", "CeilToInt": "ceil", "floor": "floor", "ceiling": "ceil"}
+_ROUNDINGS = {"TruncToInt": "trunc", "FloorToInt": "floor", "CeilToInt": "ceil"}
 
 
 def create(name: str, result: ir.Type | str, *operands: ir.Value) -> ir.Value:
@@ -83,6 +83,8 @@ class Scalars:
             return arith.cmpi(arith.CmpIPredicate[integer], left, right)
         if kind in _ROUNDINGS:
             return _to_integer(self.as_float(args[0]), _ROUNDINGS[kind])
+        if kind in FLOAT_FUNCTIONS:
+            return create(f"math.{FLOAT_FUNCTIONS[kind]}", "f64", self.as_float(args[0]))
         return self._compute_special(formula, kind, args)
 
     def _compute_special(self, formula: Any, kind: str, args: Any) -> ir.Value:
@@ -92,25 +94,19 @@ class Scalars:
             case "Mod" | "PythonMod":
                 quotient = create("arith.floordivsi", "i64", self(args[0]), self(args[1]))
                 return create("arith.subi", "i64", self(args[0]), create("arith.muli", "i64", quotient, self(args[1])))
-            case "Pow" | "PowByNatural" if args[1].is_Integer and args[1] > 0:
-                return self._compute(sympy.Mul(*[args[0]] * int(args[1]), evaluate=False))
-            case "Pow" | "FloatPow":
+            case "FloatPow":
                 return create("math.powf", "f64", *map(self.as_float, args))
             case "IntTrueDiv" | "FloatTrueDiv":
                 return create("arith.divf", "f64", *map(self.as_float, args))
             case "ToFloat":
                 return self.as_float(args[0])
-            case "Abs":
-                return self(sympy.Max(args[0], -args[0], evaluate=False))
             case "Piecewise":
                 values = self._promoted([piece.expr for piece in args])
                 chosen = values.pop()
                 for piece, value in reversed(list(zip(args, values, strict=False))):
                     chosen = arith.select(self(piece.cond), value, chosen)
                 return chosen
-            case "OpaqueUnaryFn_sqrt" | "OpaqueUnaryFn_log" | "OpaqueUnaryFn_log2" | "OpaqueUnaryFn_exp":
-                return create(f"math.{kind.rpartition('_')[2]}", "f64", self.as_float(args[0]))
-        raise uncomputable(formula)
+        return self(simpler(formula))
 
     def _promoted(self, formulas: Any) -> list[ir.Value]:
         values = [self(formula) for formula in formulas]

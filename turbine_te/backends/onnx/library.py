@@ -29,13 +29,6 @@ _BINARY = (
 )
 _ON_BOOLEANS = {aten.add: aten.logical_or.default, aten.mul: aten.logical_and.default}
 _LOGICAL = (aten.logical_and, aten.logical_or, aten.logical_xor, aten.logical_not)
-# The library spells these, but with other results than torch's.
-_UNFAITHFUL = (
-    aten._upsample_bilinear2d_aa,
-    aten._upsample_bicubic2d_aa,
-    aten._embedding_bag,
-    aten._embedding_bag_forward_only,
-)
 
 
 @cache
@@ -51,8 +44,6 @@ class Library:
 
     def supports(self, node: Node) -> bool:
         target: Any = node.target
-        if _packet(node) in _UNFAITHFUL:
-            return False
         return target is operator.getitem or self._registry.is_registered(target)
 
     def translate(self, node: Node) -> None:

@@ -9,11 +9,13 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from turbine_te.backends.rules import pooling, powers, search, signs
+from turbine_te.backends.onnx import elementwise
+from turbine_te.backends.rules import pooling, powers, promotion, search, sorting
 from turbine_te.dynamo.decompositions import KEPT_WHOLE, Decompositions
+from turbine_te.dynamo.decompositions.tools import axes_of
 from turbine_te.dynamo.indexing import axis_indices
 from turbine_te.dynamo.rewrite import as_is
-from turbine_te.dynamo.sizes import same_shape
+from turbine_te.dynamo.sizes import same_shape, static
 
 aten = torch.ops.aten
 TENSOR_SCATTER_OPSET, ATTENTION_OPSET = 24, 23
@@ -23,69 +25,58 @@ TENSOR_SCATTER_OPSET, ATTENTION_OPSET = 24, 23
 def lowerings(opset: int) -> Decompositions:
     has_tensor_scatter = opset >= TENSOR_SCATTER_OPSET
     rules: dict[Any, Any] = {
-        **powers.RULES,
-        **search.RULES,
         **{op: partial(_pool, op) for op in pooling.RULES},
         **{op: partial(_extreme, op) for op in (aten.amax.default, aten.amin.default)},
-        aten.var.correction: _variance,
-        aten.atan2.default: signs.atan2,
-        aten.clamp.default: _clamp,
-        aten.nonzero.default: lambda x: NotImplemented if x.ndim else x.reshape(1).nonzero()[:, :0],
-        aten.remainder.Tensor: _remainder,
-        aten.remainder.Scalar: _remainder,
-        aten.sign.default: lambda x: (
-            (x > 0).to(x.dtype) - (x < 0).to(x.dtype) if x.is_floating_point() else NotImplemented
+        aten.topk.default: partial(
+            sorting.top, lambda keys, k, largest: as_is(aten.topk.default, keys, k, -1, largest)[1]
         ),
-        aten.var_mean.correction: lambda x, dim=None, *, correction=None, keepdim=False: (
-            _variance(x, dim, correction=correction, keepdim=keepdim),
-            x.mean(_axes(x, dim), keepdim),
-        ),
+        aten.any.dims: _any,
+        aten.mean.dim: _mean,
+        aten.scatter_reduce.two: _scatter_extremes,
         aten.index_put.default: partial(_index_put, has_tensor_scatter),
         aten.slice_scatter.default: partial(_slice_scatter, has_tensor_scatter),
     }
     keep = [op for op in KEPT_WHOLE if op is not aten.rms_norm.default or opset >= ATTENTION_OPSET]
-    return Decompositions(rules, [op for op in keep if op not in rules])
+    tables = (promotion.rules(widen_halves=False), powers.RULES, search.RULES, elementwise.RULES, rules)
+    return Decompositions(*tables, keep=[aten.nonzero.default, *(op for op in keep if op not in rules)])
 
 
 def _pool(op: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
     given = dict(zip((argument.name for argument in op._schema.arguments[1:]), args, strict=False)) | kwargs
-    is_usual = x.is_floating_point() and not given.get("ceil_mode") and given.get("divisor_override") is None
-    return NotImplemented if is_usual else pooling.RULES[op](x, *args, **kwargs)
-
-
-def _clamp(x: Tensor, min: Any = None, max: Any = None) -> Any:  # named as in the op's schema
-    """Clip's missing bound is the largest finite number, which would make infinity finite."""
-    if not x.is_floating_point() or (min is not None and max is not None):
+    is_float32 = x.is_floating_point() and x.dtype != torch.float64
+    if not is_float32 or given.get("ceil_mode") or given.get("divisor_override") is not None:
+        return pooling.RULES[op](x, *args, **kwargs)
+    if "max" not in op.name():
         return NotImplemented
-    return x.clamp(-math.inf if min is None else min, math.inf if max is None else max)
+    # onnxruntime's MaxPool skips NaN, and never goes below the least finite number.
+    kinds = as_is(op, torch.where(x.isnan(), 2, (x > -math.inf).float()), *args)
+    return torch.where(kinds == 1, as_is(op, x, *args), torch.where(kinds == 2, math.nan, -math.inf).to(x.dtype))
 
 
-def _remainder(x: Tensor, divisor: Any) -> Any:
-    if not torch.result_type(x, divisor).is_floating_point:
+def _any(x: Tensor, dim: list[int] | None = None, keepdim: bool = False) -> Any:
+    """The library's is true of an empty tensor."""
+    return x.long().sum(dim, keepdim) > 0 if dim and x.ndim and x.dtype == torch.bool else NotImplemented
+
+
+def _mean(x: Tensor, dim: list[int] | None = None, keepdim: bool = False, *, dtype: Any = None) -> Any:
+    """onnxruntime's mean of nothing is 0."""
+    count = math.prod(x.shape[axis] for axis in axes_of(x, dim))
+    return NotImplemented if static(count) is not None or dtype else x.sum(dim, keepdim) / count
+
+
+def _scatter_extremes(x: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str, **options: bool) -> Any:
+    """onnxruntime skips NaN."""
+    if reduce not in ("amax", "amin") or not x.is_floating_point():
         return NotImplemented
-    rest = x.fmod(divisor)
-    return torch.where((rest != 0) & ((rest < 0) != (divisor < 0)), rest + divisor, rest)
+    has_nan = x.isnan().int().scatter_add(dim, index, source.isnan().int()) > 0
+    return torch.where(has_nan, math.nan, as_is(aten.scatter_reduce.two, x, dim, index, source, reduce))
 
 
-def _axes(x: Tensor, dim: Sequence[int] | None) -> list[int]:
-    return list(dim or range(x.ndim)) if x.ndim else []
-
-
-def _extreme(op: Any, x: Tensor, dim: Sequence[int] = (), keepdim: bool = False) -> Tensor:
+def _extreme(op: Any, x: Tensor, dim: Sequence[int] = (), keepdim: bool = False) -> Any:
     """onnxruntime skips NaN. A sum of magnitudes is NaN exactly where one is among them."""
-    if not (axes := _axes(x, dim)):
-        return x
-    extreme: Tensor = as_is(op, x.int() if x.dtype == torch.bool else x, axes, keepdim).to(x.dtype)
-    return torch.where(x.abs().sum(axes, keepdim).isnan(), math.nan, extreme) if x.is_floating_point() else extreme
-
-
-def _variance(
-    x: Tensor, dim: Sequence[int] | None = None, *, correction: float | None = None, keepdim: bool = False
-) -> Tensor:
-    axes = _axes(x, dim)
-    count = torch.full((), math.prod(x.shape[axis] for axis in axes), dtype=torch.float32)
-    squares = (x - x.mean(axes, keepdim=True)).square().sum(axes, keepdim)
-    return squares / (count - (1 if correction is None else correction)).clamp(min=0)
+    if not x.is_floating_point() or not (axes := axes_of(x, dim)):
+        return NotImplemented
+    return torch.where(x.abs().sum(axes, keepdim).isnan(), math.nan, as_is(op, x, axes, keepdim))
 
 
 def _slice_scatter(

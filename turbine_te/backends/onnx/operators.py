@@ -34,6 +34,8 @@ class Operators:
             aten.scaled_dot_product_attention.default: self._attention,
             aten.slice_scatter.default: self._slice_scatter,
             aten.index_put.default: self._index_put,
+            aten.div.Tensor_mode: self._truncated_quotient,
+            aten.grid_sampler_2d.default: self._grid_sample,
             **Fp8Operators(values, for_tensorrt=for_tensorrt).rules,
         }
 
@@ -91,6 +93,18 @@ class Operators:
             expanded.dtype, given["attn_mask"] = given["attn_mask"].dtype, expanded
         operands = (given[name] for name in ("query", "key", "value", "attn_mask", "is_causal", "scale"))
         self._values.bind_result(node, attention.fused_attention(*operands))
+
+    def _truncated_quotient(self, node: Node) -> None:
+        if node.meta["val"].is_floating_point():
+            self._library.translate(node)
+        else:  # the library goes through float32
+            self._values.bind_result(node, op.Div(*map(self._values.get, node.args)))
+
+    def _grid_sample(self, node: Node) -> None:
+        x, grid, mode, padding, align_corners = self._tensors(node).values()
+        modes = ("linear", "nearest", "cubic") if self._opset >= 20 else ("bilinear", "nearest", "bicubic")
+        settings = {"mode": modes[mode], "padding_mode": ("zeros", "border", "reflection")[padding]}
+        self._values.bind_result(node, op.GridSample(x, grid, align_corners=int(align_corners), **settings))
 
     def _slice_scatter(self, node: Node) -> None:
         given, shape = arguments(node), node.meta["val"].shape

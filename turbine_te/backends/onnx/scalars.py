@@ -8,7 +8,7 @@ import onnx_ir as ir
 import sympy
 from onnxscript import opset19 as op
 
-from turbine_te.dynamo.sizes import uncomputable
+from turbine_te.backends.formulas import FLOAT_FUNCTIONS, simpler
 
 _INT, _FLOAT, _BOOL = ir.DataType.INT64, ir.DataType.DOUBLE, ir.DataType.BOOL
 _CHAINS = {
@@ -20,7 +20,8 @@ _CHAINS = {
     "Or": op.Or,
     "Mod": op.Mod,
     "PythonMod": op.Mod,
-    "PowByNatural": op.Pow,
+    "BitwiseFn_bitwise_and": op.BitwiseAnd,
+    "BitwiseFn_bitwise_or": op.BitwiseOr,
     # Mod follows the divisor's sign, as in Python, so the division that is left is exact.
     "FloorDiv": lambda left, right: op.Div(op.Sub(left, op.Mod(left, right)), right),
     "CleanDiv": op.Div,
@@ -38,18 +39,9 @@ _FLOAT_FUNCTIONS = {
     "IntTrueDiv": op.Div,
     "FloatTrueDiv": op.Div,
     "FloatPow": op.Pow,
-    "Pow": op.Pow,
-    "OpaqueUnaryFn_sqrt": op.Sqrt,
-    "OpaqueUnaryFn_log": op.Log,
-    "OpaqueUnaryFn_exp": op.Exp,
+    **{kind: getattr(op, name.capitalize()) for kind, name in FLOAT_FUNCTIONS.items()},
 }
-_ROUNDINGS = {
-    "TruncToInt": op.Identity,
-    "FloorToInt": op.Floor,
-    "floor": op.Floor,
-    "CeilToInt": op.Ceil,
-    "ceiling": op.Ceil,
-}
+_ROUNDINGS = {"TruncToInt": op.Identity, "FloorToInt": op.Floor, "CeilToInt": op.Ceil}
 
 
 class Scalars:
@@ -78,8 +70,6 @@ class Scalars:
             return op.Constant(value_int=max(-(2**63), min(int(formula), 2**63 - 1))), _INT
         if formula.is_Number:
             return op.Constant(value=ir.tensor(float(formula), dtype=_FLOAT)), _FLOAT
-        if kind == "Pow" and args[1].is_Integer and args[1] > 0:
-            kind, args = "Mul", [args[0]] * int(args[1])
         if kind in _CHAINS or kind in _COMPARISONS:
             values = self._promoted(args)
             return (
@@ -91,15 +81,16 @@ class Scalars:
             return _FLOAT_FUNCTIONS[kind](*(self(each, _FLOAT) for each in args)), _FLOAT
         if kind in _ROUNDINGS:
             return op.Cast(_ROUNDINGS[kind](self(args[0], _FLOAT)), to=_INT), _INT
-        if kind in ("Not", "Abs"):
-            return getattr(op, kind)(self(args[0])), self(args[0]).dtype
+        if kind == "Not":
+            return op.Not(self(args[0])), _BOOL
         if kind == "Piecewise":
             *values, chosen = self._promoted([piece.expr for piece in args])
             dtype = chosen.dtype
             for piece, value in reversed(list(zip(args, values, strict=False))):
                 chosen = op.Where(self(piece.cond), value, chosen)
             return chosen, dtype
-        raise uncomputable(formula)
+        value = self(simpler(formula))
+        return value, value.dtype
 
     def _promoted(self, formulas: Any) -> list[Any]:
         has_float = any(self(formula).dtype == _FLOAT for formula in formulas)

@@ -1,7 +1,6 @@
 """Pooling as strided slices, one axis at a time. Both engines' own differ from eager in the less usual forms."""
 
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial, reduce
 
@@ -10,10 +9,11 @@ from torch import Tensor
 from torch._meta_registrations import pooling_output_shape
 from torch.nn.functional import pad
 
+from turbine_te.dynamo.decompositions.pooling import Sizes, per_axis
+from turbine_te.dynamo.decompositions.tools import limits
 from turbine_te.dynamo.rewrite import Rules
 
 aten = torch.ops.aten
-Sizes = Sequence[int]
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class _Windows:
 def _windows(
     rank: int, x: Tensor, size: Sizes, stride: Sizes, padding: Sizes, dilation: Sizes, ceil: bool
 ) -> list[_Windows]:
-    settings = [list(each) * (rank // len(each)) for each in (size, stride or size, padding, dilation)]
+    settings = per_axis(rank, size, stride or size, padding, dilation)
     return [
         _Windows(axis, size, step, margin, gap, pooling_output_shape(x.shape[axis], size, margin, step, gap, ceil))
         for axis, size, step, margin, gap in zip(range(-rank, 0), *settings, strict=True)
@@ -53,9 +53,8 @@ def _max_pool(
     dilation: Sizes = (1,),
     ceil_mode: bool = False,
 ) -> Tensor:
-    lowest = -math.inf if x.is_floating_point() else torch.iinfo(x.dtype).min
     for windows in _windows(rank, x, size, stride, padding, dilation, ceil_mode):
-        x = windows.combine(x, torch.maximum, lowest)
+        x = windows.combine(x, torch.maximum, limits(x.dtype)[0])
     return x
 
 

@@ -1,4 +1,4 @@
-"""Exact powers of integers."""
+"""Exact powers and quotients of integers."""
 
 from typing import Any
 
@@ -10,7 +10,7 @@ from turbine_te.dynamo.rewrite import Rules
 aten = torch.ops.aten
 
 
-def integer_power(base: Any, exponent: Any) -> Any:
+def _power(base: Any, exponent: Any) -> Any:
     """By repeated squaring. An engine that goes through float64 loses bits above 2**53."""
     dtype = torch.result_type(base, exponent)
     if dtype.is_floating_point or dtype == torch.bool:
@@ -23,4 +23,21 @@ def integer_power(base: Any, exponent: Any) -> Any:
     return torch.where((exponent < 0) & (base.abs() != 1), 0, result).to(dtype)
 
 
-RULES: Rules = dict.fromkeys((aten.pow.Tensor_Tensor, aten.pow.Tensor_Scalar, aten.pow.Scalar), integer_power)
+def _floor_quotient(x: Tensor, divisor: Tensor, *, rounding_mode: str | None) -> Any:
+    """Rounded down from the exact remainder, since the quotient of floats may round up to a whole number."""
+    if rounding_mode != "floor":
+        return x / divisor if rounding_mode is None else NotImplemented
+    if not x.is_floating_point():
+        quotient = x.div(divisor, rounding_mode="trunc")
+        return quotient - ((quotient * divisor != x) & ((x < 0) != (divisor < 0))).to(x.dtype)
+    rest = x.fmod(divisor)
+    quotient = ((x - rest) / divisor).round() - ((rest != 0) & ((rest < 0) != (divisor < 0))).to(x.dtype)
+    return torch.where(divisor == 0, x / divisor, quotient)
+
+
+RULES: Rules = {
+    aten.pow.Tensor_Tensor: _power,
+    aten.pow.Tensor_Scalar: _power,
+    aten.pow.Scalar: _power,
+    aten.div.Tensor_mode: _floor_quotient,
+}

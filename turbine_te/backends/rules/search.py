@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from turbine_te.dynamo.decompositions.tools import positions
 from turbine_te.dynamo.rewrite import Rules
 
 aten = torch.ops.aten
@@ -16,8 +17,9 @@ def _with_position(reduce: Any, x: Tensor, dim: int | None = None, keepdim: bool
     source = x.reshape(-1) if dim is None or not x.ndim else x
     axis = (dim or 0) % source.ndim
     extreme = reduce(source, axis, keepdim=True)
-    positions = torch.arange(source.shape[axis])[(..., *[None] * (source.ndim - 1 - axis))]
-    first = torch.where((source == extreme) | (source != source), positions, source.shape[axis]).amin(axis)
+    first = torch.where((source == extreme) | (source != source), positions(source, axis), source.shape[axis]).amin(
+        axis
+    )
     reduced = range(x.ndim) if dim is None else [axis]
     shape = [1 if each in reduced else size for each, size in enumerate(x.shape) if keepdim or each not in reduced]
     return extreme.reshape(shape), first.reshape(shape)

@@ -3,18 +3,21 @@
 from collections.abc import Sequence
 from typing import Any
 
+import sympy
 import torch
 from torch import Tensor
 from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from turbine_te.dynamo.decompositions import Decompositions
+from turbine_te.dynamo.decompositions.tools import IN_RANGE
 from turbine_te.dynamo.nodes import ancestors, arguments
 from turbine_te.dynamo.program import STORED, Function
 from turbine_te.dynamo.rewrite import recording
-from turbine_te.dynamo.sizes import expression
+from turbine_te.dynamo.sizes import Requirement, expression, static
 
 aten = torch.ops.aten
-_ALONG_A_DIMENSION = (aten.gather, aten.index_select, aten.scatter, aten.scatter_add, aten.scatter_reduce)
+_ALONG_A_DIMENSION = (aten.gather, aten.index_select, aten.scatter, aten.scatter_reduce)
 _ADVANCED = (aten.index.Tensor, aten.index_put.default)
 
 
@@ -31,17 +34,29 @@ def check_indices(function: Function) -> None:
             continue
         source: Any = node.args[0]
         shape = source.meta["val"].shape or (1,)
-        if any(index is not None and index.meta["val"].dtype in (torch.bool, torch.uint8) for _, index in indexed):
-            continue  # a mask cannot be out of range
+        if node.meta.get(IN_RANGE):
+            continue
         with recording(function, node, rules) as recorder:
             safe: list[Node | None] = []
             for axis, index in indexed:
                 if isinstance(index, Node):
                     message = _message(function, source, index, shape[axis])
+                    _refuse_empty_axis(function, shape[axis], recorder.values(index).numel(), message)
                     value = _checked(recorder.values(index), shape[axis], message, wraps=node.target in _ADVANCED)
                     index = recorder.node_of(value)
                 safe.append(index)
         node.update_arg(position, safe if node.target in _ADVANCED else safe[0])
+
+
+def _refuse_empty_axis(function: Function, size: int, count: int, message: str) -> None:
+    """A bad index is replaced by 0, which an empty axis lacks too. So that call must end before anything is read."""
+    if static(size):
+        return
+    if free_unbacked_symbols((size, count)):
+        aten._assert_scalar.default((size > 0) | (count == 0), message)
+    else:
+        length, indices = (function.sizes.in_axes(expression(each)) for each in (size, count))
+        function.sizes.added.append(Requirement(sympy.Or(length > 0, sympy.Eq(indices, 0)), message))
 
 
 def _checked(index: Tensor, size: int, message: str, *, wraps: bool) -> Tensor:

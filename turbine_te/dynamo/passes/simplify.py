@@ -9,6 +9,7 @@ from torch.fx import Node
 from turbine_te.dynamo.nodes import VALUE_READS, argument_key, is_identity, remove_dead_nodes, value_of
 from turbine_te.dynamo.program import Function
 from turbine_te.dynamo.sizes import same_shape
+from turbine_te.dynamo.unbacked import unify_sizes
 from turbine_te.ops.iree import TRACE
 
 aten = torch.ops.aten
@@ -24,6 +25,7 @@ def simplify(function: Function) -> None:
         if equal is None:
             equal = seen.setdefault((node.target, argument_key((node.args, node.kwargs))), node)
         if equal is not node:
+            unify_sizes(node.meta.get("val"), equal.meta.get("val"))
             equal.meta["same_as"] = [
                 *equal.meta.get("same_as", ()),
                 node.meta.get("val"),

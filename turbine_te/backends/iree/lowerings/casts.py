@@ -7,11 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from turbine_te.backends.rules.promotion import HALVES
 from turbine_te.dynamo.rewrite import Rules
 from turbine_te.recipe import FP8_DTYPES
 
 aten = torch.ops.aten
-HALVES = (torch.bfloat16, torch.float16)
+
 _NAN_CODE = 0x7F
 _OVERFLOW_CODES = {torch.float8_e4m3fn: 0x7E, torch.float8_e5m2: 0x7C}  # the largest value, and infinity
 

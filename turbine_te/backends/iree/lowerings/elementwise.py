@@ -8,50 +8,32 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from turbine_te.backends.iree.lowerings.casts import HALVES, in_float32
-from turbine_te.backends.rules.powers import integer_power
-from turbine_te.backends.rules.signs import atan2, is_negative
-from turbine_te.dynamo.rewrite import Rules, as_is
+from turbine_te.dynamo.decompositions.special import polynomial
+from turbine_te.dynamo.decompositions.tools import example_of, is_negative
+from turbine_te.dynamo.rewrite import Rules
+from turbine_te.dynamo.sizes import static
 
 aten = torch.ops.aten
-
-
-def _with_number(op: Any, left: Any, right: Any, *args: Any, **kwargs: Any) -> Any:
-    """A Python number may only come second, and must not be rounded to a narrow tensor's type."""
-    if isinstance(left, Tensor) and isinstance(right, Tensor):
-        return NotImplemented
-    dtype = torch.result_type(left, right)
-    if not isinstance(left, Tensor):
-        wide = torch.float32 if dtype in HALVES else dtype
-        result = op(torch.full((), left, dtype=wide), right.to(wide), *args, **kwargs)
-    elif left.dtype in (*HALVES, torch.int8, torch.uint8, torch.bool):
-        result = op(left.to(torch.float32 if dtype.is_floating_point else torch.int64), right, *args, **kwargs)
-    else:
-        return NotImplemented
-    return result.to(dtype) if dtype.is_floating_point == result.is_floating_point() else result
+_WHOLE_BITS = 6
 
 
 def _trigonometric(combine: Callable[[Tensor, Tensor], Tensor], x: Tensor) -> Any:
     """IREE reduces the angle in float32, which costs a rotary embedding its accuracy at late positions."""
-    if x.dtype.is_complex or x.dtype == torch.float64:
-        return NotImplemented
     turns = (x.double() * (2 / math.pi)).add(0.5).floor()
-    rest = (x.double() - turns * (math.pi / 2)).float().clamp(-1, 1)
+    rest = (x.double() - turns * (math.pi / 2)).to(x.dtype).clamp(-1, 1)
     quadrant = (turns - 4 * (turns / 4).floor()).float()
     square = rest * rest
     sine, cosine = rest * _series(square, 1), _series(square, 0)
     is_odd = (quadrant == 1) | (quadrant == 3)
     sine, cosine = torch.where(is_odd, cosine, sine), torch.where(is_odd, -sine, cosine)
     sign = torch.where(quadrant >= 2, -1.0, 1.0)
-    return combine(sine * sign, cosine * sign).to(x.dtype if x.is_floating_point() else torch.float32)
+    return combine(sine * sign, cosine * sign)
 
 
 def _series(square: Tensor, first_power: int) -> Tensor:
-    """Taylor's series of the cosine, or of the sine over its angle, which float32 cannot tell from it up to pi / 4."""
-    total = torch.zeros_like(square)
-    for term in reversed(range(6)):
-        total = total * square + (-1) ** term / math.factorial(2 * term + first_power)
-    return total
+    """Taylor's series of the cosine, or of the sine over its angle, which is exact enough up to pi / 4."""
+    terms = range(9 if square.dtype == torch.float64 else 6)
+    return polynomial(square, [(-1) ** term / math.factorial(2 * term + first_power) for term in terms])
 
 
 def _extreme(beats: Callable[[Any, Any], Tensor], left: Tensor, right: Any) -> Any:
@@ -77,13 +59,20 @@ def _equal(left: Tensor, right: Any) -> Any:
 
 
 def _power(base: Tensor, exponent: Tensor) -> Any:
-    if not torch.result_type(base, exponent).is_floating_point:
-        return integer_power(base, exponent)
     is_odd = exponent.remainder(2) == 1
-    magnitude = as_is(aten.pow.Tensor_Tensor, base.abs(), exponent)
+    magnitude = _power_of_positive(base.abs().double(), exponent.double()).to(base.dtype)
     value = torch.where((exponent == 0) | (base.abs() == 1), 1, magnitude)
     has_no_root = (base < 0) & (base > -math.inf) & (exponent != exponent.floor())
     return torch.where(has_no_root, math.nan, torch.where(is_negative(base) & is_odd, -value, value))
+
+
+def _power_of_positive(base: Tensor, exponent: Tensor) -> Tensor:
+    """IREE's own is inexact even for 5 ** 2. Small whole exponents are applied by squaring."""
+    is_whole = (exponent == exponent.floor()) & (exponent.abs() < 2**_WHOLE_BITS)
+    bits, product, square = torch.where(is_whole, exponent.abs(), 0).int(), torch.ones_like(base), base
+    for bit in range(_WHOLE_BITS):
+        product, square = torch.where((bits & (1 << bit)) != 0, product * square, product), square * square
+    return torch.where(is_whole, torch.where(exponent < 0, 1 / product, product), (base.log() * exponent).exp())
 
 
 def _fmod(x: Tensor, divisor: Any) -> Any:
@@ -104,13 +93,17 @@ def _acosh(x: Tensor) -> Tensor:
     return torch.where(x > 1e4, x.log() + math.log(2), (x - 1 + (x - 1).sqrt() * (x + 1).sqrt()).log1p())
 
 
-def _in_float(rule: Callable[..., Tensor]) -> Callable[..., Any]:
-    return lambda *args: in_float32(rule, *args) if args[0].dtype in HALVES else rule(*args)
+def _arange(start: Any, end: Any, step: Any = 1, *, dtype: torch.dtype | None = None, **_placement: Any) -> Any:
+    """IREE gets the length wrong for some steps, and lacks narrow types."""
+    is_whole = all(isinstance(each, int | torch.SymInt) for each in (start, end, step))
+    if is_whole and dtype in (None, torch.int64) and static(step) == 1:
+        return NotImplemented
+    counts = torch.arange(example_of(aten.arange.start_step, start, end, step, dtype=dtype).shape[0])
+    dtype = dtype or (torch.int64 if is_whole else torch.get_default_dtype())
+    return ((counts if is_whole else counts.double()) * step + start).to(dtype)
 
 
-_ARITHMETIC = (aten.add.Tensor, aten.sub.Tensor, aten.mul.Tensor, aten.div.Tensor, aten.mul.Scalar, aten.div.Scalar)
 RULES: Rules = {
-    **{op: partial(_with_number, op) for op in _ARITHMETIC},
     aten.sin.default: partial(_trigonometric, lambda sine, cosine: sine),
     aten.cos.default: partial(_trigonometric, lambda sine, cosine: cosine),
     aten.tan.default: partial(_trigonometric, torch.div),
@@ -120,10 +113,9 @@ RULES: Rules = {
     aten.clamp.Tensor: _clamp,
     aten.eq.Tensor: _equal,
     aten.pow.Tensor_Tensor: _power,
-    aten.atan2.default: _in_float(atan2),
     aten.fmod.Tensor: _fmod,
     aten.fmod.Scalar: _fmod,
-    aten.asinh.default: _in_float(_asinh),
-    aten.acosh.default: _in_float(_acosh),
-    aten.log10.default: lambda x: torch.log(x) / math.log(10),
+    aten.asinh.default: _asinh,
+    aten.acosh.default: _acosh,
+    aten.arange.start_step: _arange,
 }

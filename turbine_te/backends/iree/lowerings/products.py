@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from turbine_te.backends.iree.lowerings.casts import HALVES, in_float32
-from turbine_te.dynamo.rewrite import Rules
+from turbine_te.backends.iree.lowerings.casts import in_float32
+from turbine_te.backends.rules.promotion import HALVES
+from turbine_te.dynamo.rewrite import Rules, as_is
 
 aten = torch.ops.aten
 
@@ -20,6 +21,10 @@ def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
     product = torch.mm(x.reshape(math.prod(x.shape[:-1]), x.shape[-1]), matrix.t())
     product = product.reshape((*x.shape[:-1], *weight.shape[:-1]))
     return product if bias is None else product + bias
+
+
+def _mm(left: Tensor, right: Tensor) -> Any:
+    return in_float32(torch.mm, left, right) if left.dtype in HALVES else as_is(aten.mm.default, left, right)
 
 
 def _attention(
@@ -45,7 +50,8 @@ def _attention(
 
 
 RULES: Rules = {
-    **{op: partial(in_float32, op) for op in (aten.mm.default, aten.bmm.default, aten.convolution.default)},
+    **{op: partial(in_float32, op) for op in (aten.bmm.default, aten.convolution.default)},
+    aten.mm.default: _mm,
     aten.linear.default: _linear,
     aten.scaled_dot_product_attention.default: _attention,
 }

@@ -14,7 +14,7 @@ from turbine_te.dynamo.rewrite import Rules
 from turbine_te.dynamo.sizes import static
 
 aten = torch.ops.aten
-_SUMS = (aten.sum.dim_IntList, aten.mean.dim, aten.var.correction)
+_SUMS = (aten.sum.dim_IntList, aten.mean.dim)
 
 
 def _reduction(op: Any, x: Tensor, dim: Sequence[int] | None = None, keepdim: bool = False, **options: Any) -> Any:
@@ -30,9 +30,7 @@ def _reduction(op: Any, x: Tensor, dim: Sequence[int] | None = None, keepdim: bo
 
 
 RULES: Rules = {
-    **get_decompositions([aten.native_layer_norm, aten._softmax, aten._log_softmax]),
-    **{op: partial(in_float32, op) for op in (aten.cumsum.default, aten._adaptive_avg_pool2d.default)},
+    **get_decompositions([aten._softmax, aten._log_softmax]),
+    aten.cumsum.default: partial(in_float32, aten.cumsum.default),
     **{op: partial(_reduction, op) for op in (*_SUMS, aten.amax.default, aten.amin.default, aten.any.dims)},
-    aten.mean.default: lambda x, dtype=None: aten.mean.dim(x, None, dtype=dtype),
-    aten.any.default: lambda x: aten.any.dims(x, None),
 }

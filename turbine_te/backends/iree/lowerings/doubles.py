@@ -1,0 +1,90 @@
+"""Functions of float64 values, for which an IREE module has no math library."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from turbine_te.dynamo.decompositions.special import polynomial
+from turbine_te.dynamo.rewrite import Rules
+
+aten = torch.ops.aten
+_MANTISSA, _BIAS = 2**52, 1023
+_LN2_HEAD = math.floor(math.log(2) * 2**32) / 2**32  # its products with exponents are exact
+_LN2_TAIL = 1.9082149292705877e-10
+
+
+def _two_to(exponent: Tensor) -> Tensor:
+    return ((exponent.long() + _BIAS) * _MANTISSA).view(torch.float64)
+
+
+def _expm1_of_small(x: Tensor) -> Tensor:
+    return x * polynomial(x, [1 / math.factorial(term) for term in range(1, 14)])
+
+
+def _exp(x: Tensor) -> Tensor:
+    bounded = torch.where(x == x, x.clamp(-800, 800), 0)
+    twos = (bounded / math.log(2) + 0.5).floor()
+    half = (twos / 2).floor()  # the whole power may overflow where the result does not
+    value = (1 + _expm1_of_small(bounded - twos * _LN2_HEAD - twos * _LN2_TAIL)) * _two_to(half) * _two_to(twos - half)
+    return torch.where(x == x, value, x)
+
+
+def _log1p_of_small(x: Tensor) -> Tensor:
+    ratio = x / (2 + x)
+    return 2 * ratio * polynomial(ratio * ratio, [1 / term for term in range(1, 24, 2)])
+
+
+def _log(x: Tensor) -> Tensor:
+    is_ordinary = (x > 0) & (x < math.inf)
+    bits = (torch.where(is_ordinary, x, 1) * math.sqrt(0.5)).view(torch.int64)
+    twos = (bits.div(_MANTISSA, rounding_mode="trunc") - _BIAS + 1).clamp(max=_BIAS).double()
+    value = _log1p_of_small(x / _two_to(twos) - 1) + twos * _LN2_TAIL + twos * _LN2_HEAD
+    return torch.where(is_ordinary, value, torch.where(x == 0, -math.inf, torch.where(x < 0, math.nan, x)))
+
+
+def _tanh(x: Tensor) -> Tensor:
+    rise = (2 * x.clamp(-20, 20)).expm1()
+    return rise / (rise + 2)
+
+
+def _round(x: Tensor) -> Tensor:
+    low = x.floor()
+    return torch.where((x - low > 0.5) | ((x - low == 0.5) & (low / 2 != (low / 2).floor())), low + 1, low)
+
+
+def _power(base: Tensor, exponent: Any) -> Tensor:
+    if isinstance(exponent, int | float) and abs(exponent) in range(1, 9):
+        product = math.prod([base] * (int(abs(exponent)) - 1), start=base)
+        return product if exponent > 0 else 1 / product
+    return base ** base.new_full((), exponent)
+
+
+def _missing(x: Tensor, *_args: Any, **_kwargs: Any) -> Tensor:
+    raise NotImplementedError("IREE cannot compute it in float64; convert the operand to float32")
+
+
+def _of_doubles(rule: Callable[..., Tensor], x: Tensor, *args: Any, **kwargs: Any) -> Any:
+    return rule(x, *args, **kwargs) if x.dtype == torch.float64 else NotImplemented
+
+
+_LACKING = (aten.acos, aten.asin, aten.atan, aten.erf, aten.gelu)
+_FUNCTIONS: Rules = {
+    **{packet.default: _missing for packet in _LACKING},
+    aten.exp.default: _exp,
+    aten.expm1.default: lambda x: torch.where(x.abs() < 0.34, _expm1_of_small(x), x.exp() - 1),
+    aten.log.default: _log,
+    aten.log1p.default: lambda x: torch.where(x.abs() < 0.29, _log1p_of_small(x), (1 + x).log()),
+    aten.log2.default: lambda x: x.log() / math.log(2),
+    aten.sigmoid.default: lambda x: 1 / (1 + (-x).exp()),
+    aten.tanh.default: _tanh,
+    aten.sinh.default: lambda x: (x.expm1() - (-x).expm1()) / 2,
+    aten.cosh.default: lambda x: (x.exp() + (-x).exp()) / 2,
+    aten.atanh.default: lambda x: (x.log1p() - (-x).log1p()) / 2,
+    aten.round.default: _round,
+    aten.pow.Tensor_Scalar: _power,
+}
+RULES: Rules = {op: partial(_of_doubles, rule) for op, rule in _FUNCTIONS.items()}

@@ -1,0 +1,132 @@
+"""Elementwise ops that are a few simpler ones."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from turbine_te.dynamo.decompositions.tools import in_float, is_negative, own_indices
+from turbine_te.dynamo.rewrite import Rules
+
+aten = torch.ops.aten
+
+
+def _promoted(left: Any, right: Any) -> tuple[Tensor, Tensor]:
+    dtype = torch.result_type(left, right)
+    left, right = (x.to(dtype) if isinstance(x, Tensor) else torch.full((), x, dtype=dtype) for x in (left, right))
+    return left, right
+
+
+def _ignoring_nan(extreme: Callable[[Tensor, Tensor], Tensor], left: Tensor, right: Tensor) -> Tensor:
+    left, right = _promoted(left, right)
+    return torch.where(left != left, right, torch.where(right != right, left, extreme(left, right)))
+
+
+def _copy_sign(x: Tensor, sign: Any) -> Tensor:
+    is_minus = is_negative(sign) if isinstance(sign, Tensor) else torch.full((), math.copysign(1, sign) < 0)
+    return torch.where(is_minus, -x.abs(), x.abs())
+
+
+def _hypot(left: Tensor, right: Tensor) -> Tensor:
+    large, small = torch.maximum(left.abs(), right.abs()), torch.minimum(left.abs(), right.abs())
+    length = large * (1 + torch.where(large == 0, 0, small / large).square()).sqrt()
+    return torch.where(left.isinf() | right.isinf(), math.inf, length)
+
+
+def _atan2(y: Tensor, x: Tensor) -> Tensor:
+    rise, run = y.abs(), x.abs()
+    eighth = torch.where(rise == 0, rise, math.pi / 4)
+    angle = torch.where(rise == run, eighth, (rise / run).atan())
+    angle = torch.where(is_negative(x), math.pi - angle, angle)
+    return torch.where(is_negative(y), -angle, angle)
+
+
+def _round(x: Tensor, *, decimals: int) -> Tensor:
+    factor = 10.0 ** abs(decimals)
+    return (x / factor).round() * factor if decimals < 0 else (x * factor).round() / factor
+
+
+def _decomposed(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """A finite float64 other than zero as a fraction from 0.5 up to 1, an exponent, and that power of two."""
+    fraction, exponent, power = x.abs(), torch.zeros_like(x, dtype=torch.int32), torch.ones_like(x)
+    for step in (2**bit for bit in reversed(range(10))):
+        shift = (fraction >= 2.0 ** (step - 1)).int() - (fraction < 2.0**-step).int()
+        factor = torch.where(shift > 0, 2.0**step, torch.where(shift < 0, 2.0**-step, torch.ones_like(x)))
+        fraction, exponent, power = fraction / factor, exponent + shift * step, power * factor
+    return torch.where(x < 0, -fraction, fraction), exponent, power
+
+
+def _frexp(x: Tensor) -> tuple[Tensor, Tensor]:
+    fraction, exponent, _ = _decomposed(x.double())
+    is_ordinary = x.isfinite() & (x != 0)
+    return torch.where(is_ordinary, fraction.to(x.dtype), x), torch.where(is_ordinary, exponent, 0)
+
+
+def _next_after(start: Tensor, goal: Tensor) -> Tensor:
+    start, goal = _promoted(start, goal)
+    info, sign = torch.finfo(start.dtype), torch.where(goal > start, 1, -1)
+    fraction, _, power = _decomposed(start.double())
+    # Below a power of two, values lie twice as close.
+    gap = power * torch.where(fraction * sign == -0.5, info.eps / 4, info.eps / 2)
+    moved = start.double() + sign * torch.where(start == 0, 0, gap).clamp(min=info.smallest_normal * info.eps)
+    moved = torch.where(start.isinf(), sign.double() * -info.max, moved).to(start.dtype)
+    return torch.where(start.isnan() | goal.isnan(), math.nan, torch.where(start == goal, goal, moved))
+
+
+@own_indices
+def _gcd(left: Tensor, right: Tensor) -> Tensor:
+    """Euclid's algorithm. With the least remainder of either sign, each step at least halves the number."""
+    left, right = (each.abs() for each in _promoted(left, right))
+    for _ in range(torch.iinfo(left.dtype).bits):
+        is_done = right == 0
+        rest = aten.fmod.Tensor(left, right + is_done)
+        left, right = torch.where(is_done, left, right), torch.minimum(rest, right - rest)
+    return left
+
+
+@own_indices
+def _lcm(left: Tensor, right: Tensor) -> Tensor:
+    divisor = torch.gcd(left, right)
+    return (left // (divisor + (divisor == 0)) * right).abs()
+
+
+def _elu(x: Tensor, alpha: float = 1, scale: float = 1, input_scale: float = 1) -> Tensor:
+    return torch.where(x > 0, x * scale, (x * input_scale).expm1() * (alpha * scale))
+
+
+def _whole_already(x: Tensor) -> Any:
+    return NotImplemented if x.is_floating_point() else x
+
+
+RULES: Rules = {
+    **dict.fromkeys((aten.floor.default, aten.ceil.default, aten.round.default, aten.trunc.default), _whole_already),
+    aten.hardtanh.default: lambda x, min_val=-1, max_val=1: x.clamp(
+        *(each if x.is_floating_point() else int(each) for each in (min_val, max_val))
+    ),
+    aten.fmax.default: partial(_ignoring_nan, torch.maximum),
+    aten.fmin.default: partial(_ignoring_nan, torch.minimum),
+    aten.copysign.Tensor: in_float(_copy_sign),
+    aten.copysign.Scalar: in_float(_copy_sign),
+    aten.signbit.default: lambda x: is_negative(x) if x.is_floating_point() else x < 0,
+    aten.sign.default: lambda x: x if x.dtype == torch.bool else (x > 0).to(x.dtype) - (x < 0).to(x.dtype),
+    aten.angle.default: in_float(lambda x: torch.where(x != x, x, (x < 0).to(x.dtype) * math.pi)),
+    aten.hypot.default: in_float(_hypot),
+    aten.atan2.default: in_float(_atan2),
+    aten.round.decimals: in_float(_round),
+    aten.exp2.default: in_float(lambda x: 2**x),
+    aten.ldexp.Tensor: in_float(lambda x, exponent: x * 2**exponent),
+    aten.log10.default: in_float(lambda x: x.log() / math.log(10)),
+    aten.frexp.Tensor: _frexp,
+    aten.nextafter.default: _next_after,
+    aten.gcd.default: _gcd,
+    aten.lcm.default: _lcm,
+    aten.elu.default: in_float(_elu),
+    aten.isnan.default: lambda x: NotImplemented if x.is_floating_point() else torch.zeros_like(x, dtype=torch.bool),
+    aten.isinf.default: lambda x: (
+        x.abs() == math.inf if x.is_floating_point() else torch.zeros_like(x, dtype=torch.bool)
+    ),
+    aten.rrelu.default: lambda x, lower=1 / 8, upper=1 / 3, *_: torch.nn.functional.leaky_relu(x, (lower + upper) / 2),
+}

@@ -1,0 +1,64 @@
+"""Sizes that depend on the data, which torch calls unbacked."""
+
+from typing import Any
+
+import sympy
+import torch
+from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+from torch.utils._pytree import tree_leaves
+
+from turbine_te.dynamo.nodes import VALUE_READS
+from turbine_te.dynamo.sizes import expression, same_shape
+
+_COUNTS = (torch.ops.aten.nonzero.default, *VALUE_READS)
+_MISFIT = "a size that depends on the data differs from what the ops after it need"
+
+
+def symbols_defined_by(node: Node) -> set[sympy.Symbol]:
+    values = tree_leaves(node.meta.get("val"))
+    sizes = [size for each in values for size in (each.shape if isinstance(each, torch.Tensor) else [each])]
+    return {expression(size) for size in sizes if _is_unbacked(size)}
+
+
+def unify_sizes(new: Any, old: Any) -> None:
+    """Each computation of such a size gets a symbol of its own. Where two tensors are equal, the old one's is kept."""
+    if isinstance(new, torch.Tensor) and isinstance(old, torch.Tensor):
+        for fresh, known in zip(new.shape, old.shape, strict=False):
+            if _is_unbacked(fresh) and _is_unbacked(known) and not same_shape([fresh], [known]):
+                _rename(fresh, known)
+
+
+def conformed(new: Any, old: Any, node: Node, added: list[Node]) -> Any:
+    """Gives what a rule computed for a node the sizes that tracing gave it. It runs under a recorder.
+
+    Tracing may have concluded from later ops what such a size must equal, and then it left no check of that.
+    """
+    if isinstance(new, tuple | list) and isinstance(old, tuple | list):
+        used = {user.args[1] for user in node.users} | {0}  # an op may give an empty tensor for what is not asked for
+        return [
+            conformed(each, old[at], node, added) if at in used else each for at, each in enumerate(new[: len(old)])
+        ]
+    if not (isinstance(new, torch.Tensor) and isinstance(old, torch.Tensor) and new.ndim == old.ndim):
+        return new
+    for fresh, known in zip(new.shape, old.shape, strict=True):
+        if _is_unbacked(fresh) and not same_shape([fresh], [known]):
+            earlier = (each for each in node.graph.nodes if each < node)
+            if _is_unbacked(known) and not any(expression(known) in symbols_defined_by(each) for each in earlier):
+                _rename(fresh, known)
+            elif any(each.target in _COUNTS and expression(fresh) in symbols_defined_by(each) for each in added):
+                torch.ops.aten._assert_async.msg(torch.full((), fresh) == known, _MISFIT)
+                padded = torch.nn.functional.pad(new.reshape(-1), (0, 1))
+                return padded.index_select(0, torch.arange(old.numel()).clamp(max=new.numel())).reshape(old.shape)
+    return new
+
+
+def _rename(fresh: Any, known: Any) -> None:
+    env = fresh.node.shape_env
+    env.var_to_range[expression(fresh)] = env.var_to_range[expression(known)]
+    env._rename_unbacked_to(expression(fresh), expression(known))
+
+
+def _is_unbacked(size: Any) -> bool:
+    symbol = expression(size) if isinstance(size, torch.SymInt) else None
+    return isinstance(symbol, sympy.Symbol) and bool(free_unbacked_symbols(symbol))
