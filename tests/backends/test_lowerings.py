@@ -129,3 +129,40 @@ def test_integer_powers_keep_every_bit(deploy):
 
     inputs = torch.tensor([3, -7, 0, 2, -1, 1, 5]), torch.tensor([39, 21, 0, -1, -3, -2, 1])
     assert_same(deploy(Call(forward), *inputs), forward, *inputs)
+
+
+def test_simulated_integer_quantization(deploy):
+    def forward(x, scales, zeros):
+        return (
+            torch.fake_quantize_per_tensor_affine(x, 0.1, 3, -8, 7),
+            torch.fake_quantize_per_tensor_affine(x, scales[0], zeros[0], 0, 255),
+            torch.fake_quantize_per_channel_affine(x, scales, zeros, 0, 0, 15),
+        )
+
+    inputs = torch.randn(3, 9), torch.tensor([0.3, 0.02, 1.0]), torch.tensor([5, 0, 9], dtype=torch.int32)
+    assert_same(deploy(Call(forward), *inputs), forward, *inputs)
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_gradients_of_a_convolution(deploy, transposed):
+    settings = [2, 3], [1, 0], [1, 2], transposed, [0, 0], 2
+    x, weight = torch.randn(2, 4, 8, 9), torch.randn(4, 2, 3, 2)
+
+    def forward(gradient, x, weight):
+        return torch.ops.aten.convolution_backward(gradient, x, weight, [4], *settings, [True] * 3)
+
+    inputs = torch.randn_like(torch.convolution(x, weight, None, *settings)), x, weight
+    torch.testing.assert_close(deploy(Call(forward), *inputs)(*inputs), forward(*inputs), rtol=1e-5, atol=1e-4)
+
+
+def test_windows(deploy):
+    def forward(x):
+        windows = (
+            torch.hann_window(7),
+            torch.hamming_window(7, False, 0.6),
+            torch.blackman_window(7),
+            torch.hann_window(1),
+        )
+        return [x * window for window in windows]
+
+    assert_same(deploy(Call(forward), torch.ones(7)), forward, torch.randn(7))

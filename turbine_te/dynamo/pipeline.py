@@ -13,6 +13,7 @@ from turbine_te.dynamo.passes.guard_writes import guard_writes
 from turbine_te.dynamo.passes.lift_checks import lift_checks
 from turbine_te.dynamo.passes.settle_empty import settle_empty
 from turbine_te.dynamo.passes.simplify import simplify
+from turbine_te.dynamo.passes.split_complex import split_complex
 from turbine_te.dynamo.program import STORED, Outputs, Program
 from turbine_te.dynamo.rewrite import apply_rules
 from turbine_te.dynamo.user_decompositions import is_kept
@@ -37,6 +38,7 @@ def optimize(program: Program) -> None:
         check_values(function)
         settle_empty(function)
         apply_rules(function, Decompositions(keep=KEPT_WHOLE), spare=is_kept)
+        split_complex(function)
         settle_empty(function)
         simplify(function)
         check_indices(function)

@@ -13,8 +13,11 @@ aten = torch.ops.aten
 
 
 def _clamp(x: Tensor, min: Any = None, max: Any = None) -> Any:  # named as in the op's schema
-    """Clip's missing bound is the largest finite number, which would make infinity finite."""
-    if not x.is_floating_point() or (min is not None and max is not None):
+    """The library takes bounds for float32, and Clip's missing bound would make infinity finite."""
+    if x.dtype == torch.float64 or not x.is_floating_point():
+        x = x if min is None else x.maximum(x.new_full((), min))
+        return x if max is None else x.minimum(x.new_full((), max))
+    if min is not None and max is not None:
         return NotImplemented
     return x.clamp(-math.inf if min is None else min, math.inf if max is None else max)
 

@@ -231,8 +231,11 @@ class GraphBuilder:
             passes.CommonSubexpressionEliminationPass,
             passes.RemoveUnusedNodesPass,
         )
+        declared = [(value.type, value.shape) for value in self._graph.outputs]
         for step in (*([passes.InlinePass] if model.functions else []), *steps, passes.NameFixPass):
             step()(model)
+        for value, (kind, shape) in zip(self._graph.outputs, declared, strict=True):
+            value.type, value.shape = kind, shape  # an output that was merged with an equal value has lost them
         for graph, count in counts.items():
             while len(graph.outputs) > count:
                 graph.outputs.pop()

@@ -14,6 +14,7 @@ from torch.onnx._internal.exporter._registration import ONNXRegistry
 
 from turbine_te.backends.onnx.scalars import Scalars
 from turbine_te.backends.onnx.values import Values, onnx_dtype
+from turbine_te.backends.rules.primitives import LOGICAL, is_primitive
 from turbine_te.dynamo.logs import quietly
 from turbine_te.dynamo.nodes import value_of
 from turbine_te.dynamo.sizes import SYMBOLIC, expression, static
@@ -27,8 +28,10 @@ _BINARY = (
     *(aten.eq, aten.ne, aten.lt, aten.le, aten.gt, aten.ge),
     *(aten.bitwise_and, aten.bitwise_or, aten.bitwise_xor),
 )
-_ON_BOOLEANS = {aten.add: aten.logical_or.default, aten.mul: aten.logical_and.default}
-_LOGICAL = (aten.logical_and, aten.logical_or, aten.logical_xor, aten.logical_not)
+_SINGLE_ONLY = (
+    *(aten.acos, aten.acosh, aten.asin, aten.asinh, aten.atan, aten.cosh, aten.tan),
+    *(aten.erf, aten.gelu, aten.leaky_relu),
+)
 
 
 @cache
@@ -44,16 +47,17 @@ class Library:
 
     def supports(self, node: Node) -> bool:
         target: Any = node.target
-        return target is operator.getitem or self._registry.is_registered(target)
+        return target is operator.getitem or (
+            is_primitive(node, for_onnx=True) and self._registry.is_registered(target)
+        )
 
     def translate(self, node: Node) -> None:
         if node.target is operator.getitem:
             self._item(node, *node.args)
             return
         result, packet = node.meta.get("val"), _packet(node)
-        examples = (result, *value_of(node.all_input_nodes))
-        if any(isinstance(each, torch.Tensor) and each.is_complex() for each in examples):
-            raise NotImplementedError("ONNX has no complex arithmetic")
+        if packet in _SINGLE_ONLY and result.dtype == torch.float64:  # type: ignore[union-attr]
+            raise NotImplementedError("onnxruntime cannot compute it in float64; convert the operand to float32")
         moved = self._values.moved_type(node.args[0]) if packet in _MOVES else None
         common = self._common_type(node)
 
@@ -76,17 +80,16 @@ class Library:
             args[:2] = [self._constant(each, common) if isinstance(each, int | float) else each for each in args[:2]]
         kwargs = map_aggregate(node.kwargs, convert)
         options = {name: -1 if name == "dtype" and value is None else value for name, value in kwargs.items()}
-        outputs = self._function(node, common)(*args, **options)
+        outputs = self._function(node)(*args, **options)
         if isinstance(result, tuple | list):
             self._results[node] = outputs
         else:
             self._values.bind_result(node, outputs, moved)
 
-    def _function(self, node: Node, common: torch.dtype | None) -> Any:
+    def _function(self, node: Node) -> Any:
         target: Any = node.target
         if (packet := _packet(node)) in _BINARY and "rounding_mode" not in node.kwargs:
             target = aten.pow.Tensor_Tensor if packet is aten.pow else packet.Tensor
-            target = _ON_BOOLEANS.get(packet, target) if common == torch.bool else target
         return next(each for each in self._registry.get_decomps(target) if not each.is_complex).onnx_function
 
     def _constant(self, number: float, dtype: torch.dtype) -> Any:
@@ -101,7 +104,7 @@ class Library:
     def _common_type(self, node: Node) -> torch.dtype | None:
         """The type that torch promotes an elementwise op's operands to; ONNX promotes nothing."""
         packet, result = _packet(node), node.meta.get("val")
-        if packet in _LOGICAL:
+        if packet in LOGICAL:
             return torch.bool
         if not isinstance(result, torch.Tensor):
             return None

@@ -9,13 +9,12 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from turbine_te.backends.onnx import elementwise
+from turbine_te.backends.onnx import elementwise, reductions
 from turbine_te.backends.rules import pooling, powers, promotion, search, sorting
 from turbine_te.dynamo.decompositions import KEPT_WHOLE, Decompositions
-from turbine_te.dynamo.decompositions.tools import axes_of
 from turbine_te.dynamo.indexing import axis_indices
 from turbine_te.dynamo.rewrite import as_is
-from turbine_te.dynamo.sizes import same_shape, static
+from turbine_te.dynamo.sizes import same_shape
 
 aten = torch.ops.aten
 TENSOR_SCATTER_OPSET, ATTENTION_OPSET = 24, 23
@@ -26,18 +25,21 @@ def lowerings(opset: int) -> Decompositions:
     has_tensor_scatter = opset >= TENSOR_SCATTER_OPSET
     rules: dict[Any, Any] = {
         **{op: partial(_pool, op) for op in pooling.RULES},
-        **{op: partial(_extreme, op) for op in (aten.amax.default, aten.amin.default)},
         aten.topk.default: partial(
             sorting.top, lambda keys, k, largest: as_is(aten.topk.default, keys, k, -1, largest)[1]
         ),
-        aten.any.dims: _any,
-        aten.mean.dim: _mean,
-        aten.scatter_reduce.two: _scatter_extremes,
         aten.index_put.default: partial(_index_put, has_tensor_scatter),
         aten.slice_scatter.default: partial(_slice_scatter, has_tensor_scatter),
     }
     keep = [op for op in KEPT_WHOLE if op is not aten.rms_norm.default or opset >= ATTENTION_OPSET]
-    tables = (promotion.rules(widen_halves=False), powers.RULES, search.RULES, elementwise.RULES, rules)
+    tables = (
+        promotion.rules(widen_halves=False),
+        powers.RULES,
+        search.RULES,
+        elementwise.RULES,
+        reductions.RULES,
+        rules,
+    )
     return Decompositions(*tables, keep=[aten.nonzero.default, *(op for op in keep if op not in rules)])
 
 
@@ -51,32 +53,6 @@ def _pool(op: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
     # onnxruntime's MaxPool skips NaN, and never goes below the least finite number.
     kinds = as_is(op, torch.where(x.isnan(), 2, (x > -math.inf).float()), *args)
     return torch.where(kinds == 1, as_is(op, x, *args), torch.where(kinds == 2, math.nan, -math.inf).to(x.dtype))
-
-
-def _any(x: Tensor, dim: list[int] | None = None, keepdim: bool = False) -> Any:
-    """The library's is true of an empty tensor."""
-    return x.long().sum(dim, keepdim) > 0 if dim and x.ndim and x.dtype == torch.bool else NotImplemented
-
-
-def _mean(x: Tensor, dim: list[int] | None = None, keepdim: bool = False, *, dtype: Any = None) -> Any:
-    """onnxruntime's mean of nothing is 0."""
-    count = math.prod(x.shape[axis] for axis in axes_of(x, dim))
-    return NotImplemented if static(count) is not None or dtype else x.sum(dim, keepdim) / count
-
-
-def _scatter_extremes(x: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str, **options: bool) -> Any:
-    """onnxruntime skips NaN."""
-    if reduce not in ("amax", "amin") or not x.is_floating_point():
-        return NotImplemented
-    has_nan = x.isnan().int().scatter_add(dim, index, source.isnan().int()) > 0
-    return torch.where(has_nan, math.nan, as_is(aten.scatter_reduce.two, x, dim, index, source, reduce))
-
-
-def _extreme(op: Any, x: Tensor, dim: Sequence[int] = (), keepdim: bool = False) -> Any:
-    """onnxruntime skips NaN. A sum of magnitudes is NaN exactly where one is among them."""
-    if not x.is_floating_point() or not (axes := axes_of(x, dim)):
-        return NotImplemented
-    return torch.where(x.abs().sum(axes, keepdim).isnan(), math.nan, as_is(op, x, axes, keepdim))
 
 
 def _slice_scatter(

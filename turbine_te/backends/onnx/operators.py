@@ -17,6 +17,7 @@ from turbine_te.backends.onnx.lowerings import ATTENTION_OPSET
 from turbine_te.backends.onnx.scalars import Scalars
 from turbine_te.backends.onnx.values import Values, onnx_dtype
 from turbine_te.dynamo.nodes import arguments, value_of
+from turbine_te.dynamo.passes.split_complex import is_complex
 from turbine_te.dynamo.sizes import SYMBOLIC, expression, same_shape, static
 from turbine_te.recipe import FP8_DTYPES
 
@@ -29,6 +30,7 @@ class Operators:
         self._library = Library(values, scalars, opset)
         self._rules: dict[Any, Callable[[Node], None]] = {
             aten._to_copy.default: self._convert,
+            aten.full.default: self._full,
             aten.reshape.default: self._reshape,
             aten.linear.default: self._linear,
             aten.scaled_dot_product_attention.default: self._attention,
@@ -40,7 +42,8 @@ class Operators:
         }
 
     def supports(self, node: Node) -> bool:
-        return node.target in self._rules or self._library.supports(node)
+        is_real = not any(map(is_complex, (node, *node.all_input_nodes)))
+        return is_real and (node.target in self._rules or self._library.supports(node))
 
     def translate(self, node: Node) -> None:
         self._rules.get(node.target, self._library.translate)(node)
@@ -54,6 +57,16 @@ class Operators:
             wide = self._values.get(source, torch.float32)
             wide = op.Mul(wide, op.Where(op.Less(op.Abs(wide), 61440.0), op.Constant(value_float=1.0), math.inf))
         self._values.bind_result(node, op.Cast(wide, to=onnx_dtype(dtype), **options), dtype)
+
+    def _full(self, node: Node) -> None:
+        """The library takes the value through float32."""
+        example, value = node.meta["val"], arguments(node)["fill_value"]
+        dtype = self._values.computed_in(example.dtype)
+        if isinstance(value, SYMBOLIC):
+            scalar = self._scalars(expression(value), onnx_dtype(dtype))
+        else:
+            scalar = op.Constant(value=ir.tensor(torch.full((), value, dtype=example.dtype).to(dtype)))
+        self._values.bind_result(node, op.Expand(scalar, self._vector(example.shape)) if example.ndim else scalar)
 
     def _reshape(self, node: Node) -> None:
         dtype, before, after = (

@@ -13,6 +13,8 @@ aten = torch.ops.aten
 def _power(base: Any, exponent: Any) -> Any:
     """By repeated squaring. An engine that goes through float64 loses bits above 2**53."""
     dtype = torch.result_type(base, exponent)
+    if isinstance(exponent, float) and abs(exponent) == 0.5:  # eager's roots differ from its powers at -0 and -inf
+        return base.sqrt() if exponent > 0 else base.rsqrt()
     if dtype.is_floating_point or dtype == torch.bool:
         return NotImplemented
     bits = exponent.bit_length() if isinstance(exponent, int) else 63

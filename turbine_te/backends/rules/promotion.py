@@ -42,8 +42,9 @@ def _elementwise(widen_halves: bool, op: Any, *args: Any, **kwargs: Any) -> Any:
     wide = torch.int32 if dtype in _NARROW_INTEGERS else torch.float32 if widen_halves and dtype in HALVES else dtype
     numbers = [each for each in operands if each is not None and not isinstance(each, Tensor)]
     # Eager rounds a number to the tensor's type before it compares, but not before it computes.
-    rounds_numbers = packet in COMPARISONS and dtype in HALVES
-    takes_numbers = isinstance(operands[0], Tensor) and "rounding_mode" not in kwargs and not rounds_numbers
+    rounds_numbers = packet in COMPARISONS and dtype.is_floating_point
+    is_rare = "rounding_mode" in kwargs or "bitwise" in op.name()  # these lack forms that take a number
+    takes_numbers = isinstance(operands[0], Tensor) and not (is_rare or rounds_numbers)
     if numbers and not (takes_numbers and all(type(each) in (int, float) for each in numbers)):
         operands = tuple(
             None if each is None else _as_tensor(each, dtype if rounds_numbers else wide) for each in operands

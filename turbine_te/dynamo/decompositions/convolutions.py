@@ -59,4 +59,23 @@ def _convolution(x: Tensor, weight: Tensor, *settings: Any) -> Any:
     return NotImplemented
 
 
-RULES: Rules = {aten.convolution.default: _convolution}
+def _gradients(gradient: Tensor, x: Tensor, weight: Tensor, _bias_shape: Any, *settings: Any) -> tuple[Tensor, ...]:
+    """Of the input, the weight and the bias. For the weight's, the batch and the channels change places."""
+    stride, padding, dilation = per_axis(x.ndim - 2, *settings[:3])
+    transposed, _, groups = settings[3:6]
+    extra = [0 if transposed else step - 1 for step in stride]
+    of_input = aten.convolution(gradient, weight, None, stride, padding, dilation, not transposed, extra, groups)
+    large, small = (gradient, x) if transposed else (x, gradient)
+    large = large.unflatten(1, (groups, weight.shape[1])).transpose(0, 2).flatten(1, 2)
+    of_weight = aten.convolution(large, small.transpose(0, 1), None, dilation, padding, stride, False, [0], groups)
+    of_input, of_weight = (
+        each[tuple(map(slice, like.shape))] for each, like in ((of_input, x), (of_weight.transpose(0, 1), weight))
+    )
+    return of_input, of_weight, gradient.sum([0, *range(2, x.ndim)])
+
+
+RULES: Rules = {
+    aten.convolution_backward.default: _gradients,
+    aten.convolution.default: _convolution,
+    aten._convolution.default: lambda *args: aten.convolution(*args[:9]),
+}

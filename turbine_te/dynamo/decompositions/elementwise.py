@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from turbine_te.dynamo.decompositions.tools import in_float, is_negative, own_indices
+from turbine_te.dynamo.decompositions.tools import in_float, is_negative, own_indices, trailing
 from turbine_te.dynamo.rewrite import Rules
 
 aten = torch.ops.aten
@@ -93,6 +93,16 @@ def _lcm(left: Tensor, right: Tensor) -> Tensor:
     return (left // (divisor + (divisor == 0)) * right).abs()
 
 
+def _fake_quantize(x: Tensor, scale: Any, zero: Any, lowest: int, highest: int) -> tuple[Tensor, Tensor]:
+    steps = (x.float() * (1 / (scale if isinstance(scale, Tensor) else torch.full((), scale)))).round() + zero
+    return ((steps.clamp(lowest, highest) - zero) * scale).to(x.dtype), (steps >= lowest) & (steps <= highest)
+
+
+def _fake_quantize_channels(x: Tensor, scale: Tensor, zero: Tensor, axis: int, *limits: int) -> tuple[Tensor, Tensor]:
+    scale, zero = (trailing(each, x.ndim - 1 - axis) for each in (scale, zero))
+    return _fake_quantize(x, scale, zero, *limits)
+
+
 def _elu(x: Tensor, alpha: float = 1, scale: float = 1, input_scale: float = 1) -> Tensor:
     return torch.where(x > 0, x * scale, (x * input_scale).expm1() * (alpha * scale))
 
@@ -106,19 +116,31 @@ RULES: Rules = {
     aten.hardtanh.default: lambda x, min_val=-1, max_val=1: x.clamp(
         *(each if x.is_floating_point() else int(each) for each in (min_val, max_val))
     ),
+    aten.relu.default: lambda x: NotImplemented if x.is_floating_point() else x.clamp(min=0),
+    aten.fake_quantize_per_tensor_affine_cachemask.default: _fake_quantize,
+    aten.fake_quantize_per_channel_affine_cachemask.default: _fake_quantize_channels,
+    aten.fake_quantize_per_tensor_affine.tensor_qparams: lambda *args: _fake_quantize(*args)[0],
     aten.fmax.default: partial(_ignoring_nan, torch.maximum),
     aten.fmin.default: partial(_ignoring_nan, torch.minimum),
     aten.copysign.Tensor: in_float(_copy_sign),
     aten.copysign.Scalar: in_float(_copy_sign),
     aten.signbit.default: lambda x: is_negative(x) if x.is_floating_point() else x < 0,
     aten.sign.default: lambda x: x if x.dtype == torch.bool else (x > 0).to(x.dtype) - (x < 0).to(x.dtype),
-    aten.angle.default: in_float(lambda x: torch.where(x != x, x, (x < 0).to(x.dtype) * math.pi)),
+    aten.angle.default: lambda x: NotImplemented if x.is_complex() else torch.where(x != x, x, (x < 0) * math.pi),
     aten.hypot.default: in_float(_hypot),
     aten.atan2.default: in_float(_atan2),
     aten.round.decimals: in_float(_round),
     aten.exp2.default: in_float(lambda x: 2**x),
     aten.ldexp.Tensor: in_float(lambda x, exponent: x * 2**exponent),
-    aten.log10.default: in_float(lambda x: x.log() / math.log(10)),
+    # In float64, so that a power of the base gives a whole number.
+    aten.log2.default: in_float(lambda x: x.log() / math.log(2), torch.float64),
+    aten.log10.default: in_float(lambda x: x.log() / math.log(10), torch.float64),
+    aten.sinh.default: in_float(lambda x: ((x / 2).expm1() - (-x / 2).expm1()) * (x / 2).cosh()),
+    aten.atanh.default: in_float(lambda x: (x.log1p() - (-x).log1p()) / 2),
+    aten.__lshift__.Tensor: torch.bitwise_left_shift,
+    aten.__lshift__.Scalar: torch.bitwise_left_shift,
+    aten.__rshift__.Tensor: torch.bitwise_right_shift,
+    aten.__rshift__.Scalar: torch.bitwise_right_shift,
     aten.frexp.Tensor: _frexp,
     aten.nextafter.default: _next_after,
     aten.gcd.default: _gcd,

@@ -84,6 +84,7 @@ def _linear_cross_entropy(x: Tensor, matrix: Tensor, target: Tensor, bias: Tenso
 RULES: Rules = {
     aten.matmul.default: _matmul,
     aten.mm.default: _matmul,
+    aten._int_mm.default: lambda left, right: left.int() @ right.int(),
     aten.addmm.default: _addmm,
     aten.addbmm.default: _addbmm,
     aten.bilinear.default: _bilinear,

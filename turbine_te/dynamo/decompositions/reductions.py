@@ -18,7 +18,7 @@ def _over_axes(
     op: Any, x: Tensor, dim: _Axes = None, keepdim: bool = False, *, dtype: torch.dtype | None = None
 ) -> Any:
     """Names the axes, and converts the operand to the result's type."""
-    is_count = op is aten.sum.dim_IntList and not x.is_floating_point()
+    is_count = op is aten.sum.dim_IntList and not (x.is_floating_point() or x.is_complex())
     wanted = torch.bool if op is aten.any.dims else dtype or (torch.int64 if is_count else x.dtype)
     axes = [] if op is aten.any.dims and dim is not None and not dim else axes_of(x, dim)
     if not axes:

@@ -9,7 +9,15 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from turbine_te.dynamo.decompositions.tools import check, example_of, halvings, own_indices, positions, with_an_axis
+from turbine_te.dynamo.decompositions.tools import (
+    check,
+    example_of,
+    halvings,
+    is_one,
+    own_indices,
+    positions,
+    with_an_axis,
+)
 from turbine_te.dynamo.rewrite import Rules
 from turbine_te.dynamo.sizes import static
 
@@ -93,6 +101,8 @@ def _bucketize(x: Any, boundaries: Tensor, **options: Any) -> Tensor:
 
 @own_indices
 def _bisect(sequence: Tensor, values: Tensor, is_past: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
+    if is_one(values.numel()):  # IREE copies a single value's computation into each use, here exponentially often
+        return _bisect(sequence, values.expand(*values.shape[:-1], 2), is_past)[..., :1]
     low, high = (torch.full(values.shape, each) for each in (0, sequence.shape[-1]))
     padded = pad(sequence, (0, 1))  # a search that has ended may stand one past the end
     for _ in range(halvings(sequence.shape[-1])):

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -47,7 +48,7 @@ def _zeta_of_positive(power: int, x: Tensor) -> Tensor:
 def _reflected(function: Callable[[Tensor], Tensor], sign: int, x: Tensor) -> Tensor:
     """Extends a function to negative values, by its recurrence and with no trigonometry."""
     fraction = x - x.floor()
-    first, second, third = function(torch.stack([torch.where(x < 0, fraction, x), 1 - fraction, 1 + x.abs()]))
+    first, second, third = function(torch.stack([torch.where(x < 0, fraction, x), x.floor() + 1 - x, 1 + x.abs()]))
     return torch.where(x < 0, first + sign * (second - third), first)
 
 
@@ -98,15 +99,36 @@ def _erfinv(y: Tensor) -> Tensor:
 def _bessel_i0(x: Tensor) -> Tensor:
     """The mean of exp(x cos t), which the midpoint rule gets exactly wherever the result is finite."""
     angles = (torch.arange(128, dtype=x.dtype) + 0.5) * (math.pi / 128)
-    return x.abs().exp() * (x.abs().unsqueeze(-1) * (angles.cos() - 1)).exp().mean(-1)
+    size = torch.where(x.isfinite(), x.abs().clamp(max=1000), math.nan)
+    return size.exp() * (size.unsqueeze(-1) * (angles.cos() - 1)).exp().mean(-1)
 
 
+def _window(weights: Sequence[float], length: int, periodic: bool = True, *given: float, **options: Any) -> Tensor:
+    """A sum of cosines of alternating sign."""
+    angles = torch.arange(length, dtype=torch.float64) * (2 * math.pi) / torch.sym_max(length - (not periodic), 1)
+    terms = (
+        (-1) ** order * weight * (order * angles).cos() for order, weight in enumerate((*given, *weights[len(given) :]))
+    )
+    values = torch.where(torch.full((), length) == 1, 1, sum(terms, torch.zeros(())))
+    return values.to(options.get("dtype") or torch.get_default_dtype())
+
+
+_WINDOWS = {aten.hann_window: (0.5, 0.5), aten.hamming_window: (0.54, 0.46), aten.blackman_window: (0.42, 0.5, 0.08)}
 _FUNCTIONS: Rules = {
     aten.lgamma.default: _log_gamma,
     aten.digamma.default: partial(_polygamma, 0),
     aten.polygamma.default: _polygamma,
     aten.erfc.default: _erfc,
+    aten.special_erfcx.default: lambda x: torch.where(x < 0, 2 * (x * x).exp() - _scaled_erfc(-x), _scaled_erfc(x)),
     aten.erfinv.default: _erfinv,
     aten.i0.default: _bessel_i0,
 }
-RULES: Rules = {op: in_float(rule, torch.float64) for op, rule in _FUNCTIONS.items()}
+RULES: Rules = {
+    **{op: in_float(rule, torch.float64) for op, rule in _FUNCTIONS.items()},
+    **{
+        getattr(packet, form): partial(_window, weights)
+        for packet, weights in _WINDOWS.items()
+        for form in packet.overloads()
+        if "out" not in form
+    },
+}

@@ -20,6 +20,9 @@ _BEYOND_CORE = (
     aten.native_layer_norm,
     aten.permute_copy,
     aten.unbind_copy,
+    *(aten.upsample_nearest1d, aten.upsample_nearest2d, aten.upsample_nearest3d, aten._upsample_nearest_exact1d),
+    *(aten._upsample_nearest_exact2d, aten._upsample_nearest_exact3d),
+    *(aten.upsample_bilinear2d, aten.upsample_bicubic2d, aten.upsample_trilinear3d),
 )
 
 

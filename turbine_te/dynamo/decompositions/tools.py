@@ -20,12 +20,17 @@ _LONGEST_AXIS = 2**31
 _Rule = TypeVar("_Rule", bound=Callable[..., Any])
 
 
+def recorder() -> Recorder:
+    """The one under which a rule runs."""
+    return cast(Recorder, _get_current_dispatch_mode())
+
+
 def own_indices(rule: _Rule) -> _Rule:
     """For code that computes every index that it uses, and keeps each in range whatever the inputs."""
 
     @wraps(rule)
     def marked(*args: Any, **kwargs: Any) -> Any:
-        added = cast(Recorder, _get_current_dispatch_mode()).added
+        added = recorder().added
         start, result = len(added), rule(*args, **kwargs)
         for node in added[start:]:
             node.meta[IN_RANGE] = True
@@ -102,6 +107,8 @@ def in_float(rule: Callable[..., Any], least: torch.dtype = torch.float32) -> Ca
     def widened(*args: Any, **kwargs: Any) -> Any:
         tensors = [each for each in args if isinstance(each, Tensor)]
         dtype = torch.result_type(tensors[0], tensors[-1])
+        if dtype.is_complex:
+            return NotImplemented
         dtype = dtype if dtype.is_floating_point else torch.get_default_dtype()
         wide = torch.promote_types(dtype, least)
         result = rule(*(each.to(wide) if isinstance(each, Tensor) else each for each in args), **kwargs)

@@ -78,12 +78,9 @@ _FUNCTIONS: Rules = {
     aten.expm1.default: lambda x: torch.where(x.abs() < 0.34, _expm1_of_small(x), x.exp() - 1),
     aten.log.default: _log,
     aten.log1p.default: lambda x: torch.where(x.abs() < 0.29, _log1p_of_small(x), (1 + x).log()),
-    aten.log2.default: lambda x: x.log() / math.log(2),
     aten.sigmoid.default: lambda x: 1 / (1 + (-x).exp()),
     aten.tanh.default: _tanh,
-    aten.sinh.default: lambda x: (x.expm1() - (-x).expm1()) / 2,
     aten.cosh.default: lambda x: (x.exp() + (-x).exp()) / 2,
-    aten.atanh.default: lambda x: (x.log1p() - (-x).log1p()) / 2,
     aten.round.default: _round,
     aten.pow.Tensor_Scalar: _power,
 }

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from turbine_te.dynamo.decompositions.special import polynomial
 from turbine_te.dynamo.decompositions.tools import example_of, is_negative
-from turbine_te.dynamo.rewrite import Rules
+from turbine_te.dynamo.rewrite import Rules, as_is
 from turbine_te.dynamo.sizes import static
 
 aten = torch.ops.aten
@@ -66,6 +66,12 @@ def _power(base: Tensor, exponent: Tensor) -> Any:
     return torch.where(has_no_root, math.nan, torch.where(is_negative(base) & is_odd, -value, value))
 
 
+def _power_by_number(base: Tensor, exponent: float) -> Any:
+    if exponent % 1 == 0:
+        return NotImplemented
+    return as_is(aten.pow.Tensor_Scalar, torch.where(base == -math.inf, math.inf, base), exponent)
+
+
 def _power_of_positive(base: Tensor, exponent: Tensor) -> Tensor:
     """IREE's own is inexact even for 5 ** 2. Small whole exponents are applied by squaring."""
     is_whole = (exponent == exponent.floor()) & (exponent.abs() < 2**_WHOLE_BITS)
@@ -113,6 +119,7 @@ RULES: Rules = {
     aten.clamp.Tensor: _clamp,
     aten.eq.Tensor: _equal,
     aten.pow.Tensor_Tensor: _power,
+    aten.pow.Tensor_Scalar: _power_by_number,
     aten.fmod.Tensor: _fmod,
     aten.fmod.Scalar: _fmod,
     aten.asinh.default: _asinh,

@@ -4,9 +4,8 @@ from collections.abc import Sequence
 from typing import cast
 
 from torch import Tensor
-from torch.utils._python_dispatch import _get_current_dispatch_mode
 
-from turbine_te.dynamo.rewrite import Recorder
+from turbine_te.dynamo.decompositions.tools import recorder
 
 
 def call_routine(text: str, operands: Sequence[Tensor]) -> None:
@@ -16,5 +15,4 @@ def call_routine(text: str, operands: Sequence[Tensor]) -> None:
 
 def routine(text: str, *operands: Tensor, result: Tensor) -> Tensor:
     """For use in a rule. `result` is an example of what the last function in `text` returns."""
-    recorder = cast(Recorder, _get_current_dispatch_mode())
-    return cast(Tensor, recorder.call(call_routine, (text, operands), {}, [result])[0])
+    return cast(Tensor, recorder().call(call_routine, (text, operands), {}, [result])[0])
