@@ -78,6 +78,11 @@ def test_functions_of_two_floats(deploy):
     assert_each_matches(deploy, BINARY, *grid(FLOATS), rtol=1e-5, atol=1e-6)
 
 
+def test_incomplete_gamma_functions(deploy):
+    values = torch.tensor([0, 1e-3, 0.1, 0.9, 1, 2.5, 9, 40, 1000, 1020, -1, math.inf], dtype=torch.float64)
+    assert_each_matches(deploy, named(torch, "igamma igammac"), *grid(values), rtol=1e-7, atol=1e-30)
+
+
 def test_reductions_and_scans(deploy):
     functions = {name: partial(lambda function, x: function(x, 1), function) for name, function in ALONG_ROWS.items()}
     assert_each_matches(deploy, functions, torch.stack(grid(FLOATS), -1).flatten(0, 1), rtol=1e-5, atol=1e-6)

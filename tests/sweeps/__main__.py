@@ -1,9 +1,10 @@
-"""Compares operators and architectures with eager on each back end: `python -m tests.sweeps --help`."""
+"""Compares operators, architectures and pretrained models with eager, on each back end."""
 
 import argparse
 import gc
 import importlib
 import itertools
+import random
 import sys
 import tempfile
 from collections import Counter, defaultdict
@@ -12,7 +13,7 @@ from pathlib import Path
 
 import torch
 
-from tests.sweeps import architectures, operators
+from tests.sweeps import architectures, hub, operators
 from tests.sweeps.known_failures import is_expected
 from tests.sweeps.outcomes import BACKENDS, NOT_CAPTURED, RIGHT, in_own_process
 from turbine_te import aot
@@ -31,10 +32,15 @@ def architecture_cases(options):
         yield precision, name, partial(architectures.examine, name, precision)
 
 
+def hub_cases(options):
+    for precision, name in itertools.product(options.precisions, options.only or hub.MODELS):
+        yield f"pretrained {precision}", name, partial(hub.examine, name, precision)
+
+
 def parse():
     parser = argparse.ArgumentParser("python -m tests.sweeps", description=__doc__)
-    parser.add_argument("subject", nargs="?", choices=["operators", "architectures"], help="both by default")
-    parser.add_argument("--only", nargs="+", metavar="NAME", help="operators or architectures of the subject")
+    parser.add_argument("subject", nargs="?", choices=["operators", "architectures", "hub"], help="all by default")
+    parser.add_argument("--only", nargs="+", metavar="NAME", help="names within the subject")
     for name, choices in (
         ("backends", BACKENDS),
         ("dtypes", tuple(operators.DTYPES)),
@@ -42,8 +48,9 @@ def parse():
         ("precisions", ("float32", "fp8")),
     ):
         parser.add_argument(f"--{name}", nargs="+", choices=choices, default=choices)
+    parser.add_argument("--pick", type=int, metavar="COUNT", help="run only that many cases, chosen at random")
     parser.add_argument("--samples", type=int, default=5, help="for each operator")
-    parser.add_argument("--seed", type=int, default=0, help="it picks the samples")
+    parser.add_argument("--seed", type=int, default=0, help="it chooses the cases and the samples")
     parser.add_argument("--timeout", type=int, default=900, help="seconds for each case")
     return parser.parse_args()
 
@@ -62,8 +69,9 @@ def warm_up():
 
 def main():
     options, cases = parse(), []
-    for subject, listing in (("operators", operator_cases), ("architectures", architecture_cases)):
+    for subject, listing in (("operators", operator_cases), ("architectures", architecture_cases), ("hub", hub_cases)):
         cases += listing(options) if options.subject in (None, subject) else []
+    cases = random.Random(options.seed).sample(cases, options.pick) if options.pick else cases
     warm_up()
     counts, surprises = defaultdict(Counter), 0
     for group, name, examine in cases:

@@ -120,12 +120,12 @@ TRANSFORMERS = {
 
 
 def _transformers_model(name):
-    auto_class, inputs, special = TRANSFORMERS[name]
+    auto_class, _, special = TRANSFORMERS[name]
     defaults = transformers.AutoConfig.for_model(name)
     settings = {defaults.attribute_map.get(key, key): value for key, value in _TINY.items() if hasattr(defaults, key)}
     settings = {key: value for key, value in (settings | special).items() if value is not None}
     settings = {key: value for key, value in settings.items() if not _is_derived(defaults, key)}
-    return getattr(transformers, auto_class).from_config(transformers.AutoConfig.for_model(name, **settings)), inputs
+    return getattr(transformers, auto_class).from_config(transformers.AutoConfig.for_model(name, **settings))
 
 
 def _is_derived(config, key):
@@ -180,17 +180,20 @@ NAMES = (*TRANSFORMERS, *TORCH_LAYERS)
 
 def examine(name, precision, backends):
     torch.manual_seed(0)
-    with warnings.catch_warnings(action="ignore"), torch.no_grad():
-        model, inputs = (
-            (TORCH_LAYERS[name][0](), TORCH_LAYERS[name][1]) if name in TORCH_LAYERS else _transformers_model(name)
-        )
-        model.eval()
-        deployed = tte.quantize(model) if precision == "fp8" else model
-        example, *others = (inputs(*sizes) for sizes in ((2, 9), (3, 21), (1, 6)))
-        shapes = {name: shape for name, (_, shape) in example.items()}
-        export = partial(aot.export, deployed, kwargs=_values(example), dynamic_shapes=shapes)
-        outcomes = on_each_backend(export, partial(_check, model, deployed, list(map(_values, others))), backends)
-    # Unlike an operator's sample, an architecture that is not captured is a failure.
+    with warnings.catch_warnings(action="ignore"):
+        build, inputs = TORCH_LAYERS.get(name) or (partial(_transformers_model, name), TRANSFORMERS[name][1])
+        return examine_model(build(), [inputs(*sizes) for sizes in ((2, 9), (3, 21), (1, 6))], precision, backends)
+
+
+@torch.no_grad()
+def examine_model(model, batches, precision, backends):
+    """Each batch maps names to a tensor and its dynamic sizes. The first is the example, and the others are run."""
+    deployed = tte.quantize(model.eval()) if precision == "fp8" else model.eval()
+    shapes = {name: shape for name, (_, shape) in batches[0].items()}
+    example, *others = map(_values, batches)
+    export = partial(aot.export, deployed, kwargs=example, dynamic_shapes=shapes)
+    outcomes = on_each_backend(export, partial(_check, model, deployed, others), backends)
+    # Unlike an operator's sample, a model that is not captured is a failure.
     return {key: each._replace(kind=REFUSED) if each.kind == NOT_CAPTURED else each for key, each in outcomes.items()}
 
 

@@ -4,7 +4,6 @@ from tests.sweeps.outcomes import NOT_CAPTURED, REFUSED, RIGHT
 
 REFUSALS = {
     **dict.fromkeys(("svd", "pinverse", "norm.nuc"), "singular values take an iteration that runs until it converges"),
-    **dict.fromkeys(("igamma", "igammac"), "the number of terms grows with the arguments"),
     "hash_tensor": "it needs the bits of floats, which ONNX cannot read",
 }
 REFUSALS_IF_DYNAMIC = dict.fromkeys(

@@ -6,12 +6,13 @@ Going node by node costs a fraction of tracing the whole graph again.
 import operator
 import re
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch._dispatch.python import enable_python_dispatcher
 from torch._ops import OpOverload
+from torch._prims_common import infer_size
 from torch._subclasses import FakeTensor
 from torch.export._trace import _ignore_backend_decomps
 from torch.fx import Node
@@ -20,6 +21,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 
 from turbine_te.dynamo.nodes import VALUE_READS, source_line
 from turbine_te.dynamo.program import Function
+from turbine_te.dynamo.sizes import same_shape
 from turbine_te.dynamo.unbacked import conformed
 from turbine_te.errors import ExportError, TurbineError
 
@@ -27,6 +29,10 @@ aten = torch.ops.aten
 # A rule takes an op's arguments, and may return NotImplemented to keep the op.
 Rules = Mapping[Any, Callable[..., Any]]
 _RESHAPES = (aten.view.default, aten._unsafe_view.default, aten.reshape.default)
+_FIT_ANY_SIZES = (
+    *(aten._to_copy, aten.amax, aten.amin, aten.any, aten.constant_pad_nd, aten.cumsum, aten.flip, aten.full),
+    *(aten.index_select, aten.mean, aten.permute, aten.sum, aten.unsqueeze),
+)
 _QUERIES = ("size", "stride", "numel", "dim", "storage_offset", "is_contiguous", "is_strides_like_format")
 
 
@@ -37,6 +43,7 @@ class Recorder(TorchDispatchMode):
         super().__init__()
         self._graph, self._node, self._rules = function.graph, node, rules
         self._nodes: dict[int, tuple[torch.Tensor, Node]] = {}
+        self._shape_env = function.fake_mode.shape_env
         self.added: list[Node] = []
         self.replaced: list[Node] = []
 
@@ -85,9 +92,8 @@ class Recorder(TorchDispatchMode):
             return self._in_place(op, args, kwargs)
         if op in _RESHAPES:
             # Values have no strides in a pure graph, so every view of another shape is the one op.
-            shape = args[0].new_empty(args[0].shape).view(args[1]).shape
-            env = args[0].fake_mode.shape_env
-            with env.suppress_guards() if env else nullcontext():  # whether it can be a view is no condition on sizes
+            shape = infer_size(args[1], args[0].numel())
+            with self._unguarded():
                 example = aten.reshape.default(args[0], shape)
             return self.call(aten.reshape.default, (args[0], list(shape)), {}, example)
         if op is aten._assert_scalar.default:  # running it would narrow the sizes' ranges, wrongly for sizes below 2
@@ -99,8 +105,18 @@ class Recorder(TorchDispatchMode):
         return self.record(op, args, kwargs) if result is NotImplemented else result
 
     def record(self, op: OpOverload, args: Any, kwargs: Any) -> Any:
-        result = op(*args, **kwargs)
+        is_pointwise = torch.Tag.pointwise in op.tags
+        if is_pointwise:
+            shapes = [arg.shape for arg in args if isinstance(arg, torch.Tensor) and arg.ndim]
+            if not all(same_shape(shapes[0], shape) for shape in shapes[1:]):
+                torch.broadcast_shapes(*shapes)  # this is a condition on sizes
+        with self._unguarded() if is_pointwise or op.overloadpacket in _FIT_ANY_SIZES else nullcontext():
+            result = op(*args, **kwargs)
         return self.call(op, args, kwargs, _fresh(result) if any(result is arg for arg in args) else result)
+
+    def _unguarded(self) -> AbstractContextManager[Any]:
+        """What torch asks about sizes in order to choose strides must not narrow the sizes that an artifact serves."""
+        return self._shape_env.suppress_guards() if self._shape_env else nullcontext()
 
     def _in_place(self, op: OpOverload, args: Any, kwargs: Any) -> Any:
         target, name = (

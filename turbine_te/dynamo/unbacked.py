@@ -1,5 +1,7 @@
 """Sizes that depend on the data, which torch calls unbacked."""
 
+import math
+from collections.abc import Sequence
 from typing import Any
 
 import sympy
@@ -47,10 +49,16 @@ def conformed(new: Any, old: Any, node: Node, added: list[Node]) -> Any:
             if _is_unbacked(known) and not any(expression(known) in symbols_defined_by(each) for each in earlier):
                 _rename(fresh, known)
             elif any(each.target in _COUNTS and expression(fresh) in symbols_defined_by(each) for each in added):
-                torch.ops.aten._assert_async.msg(torch.full((), fresh) == known, _MISFIT)
-                padded = torch.nn.functional.pad(new.reshape(-1), (0, 1))
-                return padded.index_select(0, torch.arange(old.numel()).clamp(max=new.numel())).reshape(old.shape)
+                return fitted(new, old.shape, _MISFIT)
     return new
+
+
+def fitted(x: torch.Tensor, shape: Sequence[int], message: str) -> torch.Tensor:
+    """x in a shape that it must turn out to have. If it has another, the call fails, having read only what is there."""
+    for size, wanted in zip(x.shape, shape, strict=True):
+        torch.ops.aten._assert_async.msg(torch.full((), size) == wanted, message)
+    padded = torch.nn.functional.pad(x.reshape(-1), (0, 1))
+    return padded.index_select(0, torch.arange(math.prod(shape)).clamp(max=x.numel())).reshape(shape)
 
 
 def _rename(fresh: Any, known: Any) -> None:

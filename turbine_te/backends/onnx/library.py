@@ -29,7 +29,7 @@ _BINARY = (
     *(aten.bitwise_and, aten.bitwise_or, aten.bitwise_xor),
 )
 _SINGLE_ONLY = (
-    *(aten.acos, aten.acosh, aten.asin, aten.asinh, aten.atan, aten.cosh, aten.tan),
+    *(aten.acos, aten.acosh, aten.asin, aten.asinh, aten.atan, aten.tan),
     *(aten.erf, aten.gelu, aten.leaky_relu),
 )
 

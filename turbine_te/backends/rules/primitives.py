@@ -24,7 +24,7 @@ ELEMENTWISE = (
     | COMPARISONS
     | _named(
         """abs acos acosh add asin asinh atan bitwise_and bitwise_left_shift bitwise_not bitwise_or
-        bitwise_right_shift bitwise_xor ceil clamp cos cosh div erf exp expm1 floor fmod gelu leaky_relu log log1p
+        bitwise_right_shift bitwise_xor ceil clamp cos div erf exp expm1 floor fmod gelu leaky_relu log log1p
         maximum minimum mul neg pow reciprocal relu remainder round rsqrt sigmoid sin sqrt sub tan tanh trunc
         where"""
     )

@@ -103,6 +103,16 @@ def _fake_quantize_channels(x: Tensor, scale: Tensor, zero: Tensor, axis: int, *
     return _fake_quantize(x, scale, zero, *limits)
 
 
+def _cosh(x: Tensor) -> Tensor:
+    root = (x.abs() / 2).exp()  # its square overflows before the result does
+    return root / 2 * root + 0.5 / root / root
+
+
+def _fixed_rrelu(x: Tensor, lower: float = 1 / 8, upper: float = 1 / 3, *_random: Any) -> Tensor:
+    """Export has refused it in training mode."""
+    return torch.nn.functional.leaky_relu(x, (lower + upper) / 2)
+
+
 def _elu(x: Tensor, alpha: float = 1, scale: float = 1, input_scale: float = 1) -> Tensor:
     return torch.where(x > 0, x * scale, (x * input_scale).expm1() * (alpha * scale))
 
@@ -136,6 +146,7 @@ RULES: Rules = {
     aten.log2.default: in_float(lambda x: x.log() / math.log(2), torch.float64),
     aten.log10.default: in_float(lambda x: x.log() / math.log(10), torch.float64),
     aten.sinh.default: in_float(lambda x: ((x / 2).expm1() - (-x / 2).expm1()) * (x / 2).cosh()),
+    aten.cosh.default: in_float(_cosh),
     aten.atanh.default: in_float(lambda x: (x.log1p() - (-x).log1p()) / 2),
     aten.__lshift__.Tensor: torch.bitwise_left_shift,
     aten.__lshift__.Scalar: torch.bitwise_left_shift,
@@ -150,5 +161,6 @@ RULES: Rules = {
     aten.isinf.default: lambda x: (
         x.abs() == math.inf if x.is_floating_point() else torch.zeros_like(x, dtype=torch.bool)
     ),
-    aten.rrelu.default: lambda x, lower=1 / 8, upper=1 / 3, *_: torch.nn.functional.leaky_relu(x, (lower + upper) / 2),
+    aten.rrelu.default: _fixed_rrelu,
+    aten.rrelu_with_noise_functional.default: lambda x, noise, *settings: (_fixed_rrelu(x, *settings), noise),
 }

@@ -6,10 +6,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.fx.experimental.symbolic_shapes import guard_or_false, statically_known_true
 
 from turbine_te.dynamo.decompositions.tools import check, is_one, own_indices, trailing
 from turbine_te.dynamo.rewrite import Rules, as_is
+from turbine_te.dynamo.unbacked import fitted
 
 aten = torch.ops.aten
 Indices = Sequence[Tensor | None]
@@ -56,6 +57,18 @@ def _masked_select(x: Tensor, mask: Tensor) -> Tensor:
     return x.reshape(-1).index_select(0, where_true(mask))
 
 
+def _with_fitting_masks(x: Tensor, indices: Indices) -> Indices:
+    """Tracing does not compare a mask's shape with that of the axes that it indexes."""
+    axis, found = 0, list(indices)
+    for place, index in enumerate(indices):
+        if index is not None and _is_mask(index):
+            shape = x.shape[axis : axis + index.ndim]
+            if not all(guard_or_false(own == wanted) for own, wanted in zip(index.shape, shape, strict=True)):
+                found[place] = fitted(index, shape, "a mask's shape differs from that of the tensor that it indexes")
+        axis += index.ndim if index is not None and _is_mask(index) else 1
+    return found
+
+
 def _only_mask(indices: Indices) -> tuple[int, Tensor] | None:
     """The first axis and the mask, if nothing else is indexed."""
     (axis, index), *others = [(axis, index) for axis, index in enumerate(indices) if index is not None]
@@ -100,6 +113,7 @@ def _padded(x: Tensor, dim: int) -> Tensor:
 def _index(x: Tensor, indices: Indices) -> Any:
     if not any(map(_is_mask, indices)):
         return NotImplemented
+    indices = _with_fitting_masks(x, indices)
     if found := _only_mask(indices):
         return _select(x, *found)
     return aten.index(x, _without_masks(indices))
@@ -117,6 +131,7 @@ def _select(x: Tensor, axis: int, mask: Tensor) -> Tensor:
 def _index_put(x: Tensor, indices: Indices, values: Tensor, accumulate: bool = False) -> Any:
     if not any(map(_is_mask, indices)):
         return NotImplemented
+    indices = _with_fitting_masks(x, indices)
     if found := _only_mask(indices):
         return _assign(x, *found, values.to(x.dtype), accumulate=accumulate)
     plain = _without_masks(indices)

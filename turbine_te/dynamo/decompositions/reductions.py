@@ -32,6 +32,8 @@ def _over_axes(
 
 def _product(x: Tensor, dim: int, keepdim: bool = False, *, dtype: torch.dtype | None = None) -> Any:
     wanted = dtype or (x.dtype if x.is_floating_point() else torch.int64)
+    if not x.ndim:
+        return x.to(wanted)
     if wanted == torch.bool:
         return x.bool().all(dim, keepdim)
     wide = torch.promote_types(wanted, torch.float32) if wanted.is_floating_point else torch.int64
@@ -81,7 +83,7 @@ RULES: Rules = {
     aten.any.default: lambda x: aten.any.dims(x, None),
     aten.any.dim: lambda x, dim, keepdim=False: aten.any.dims(x, [dim], keepdim),
     aten.prod.default: lambda x, dtype=None: x.reshape(-1).prod(0, dtype=dtype),
-    aten.prod.dim_int: with_an_axis(_product),
+    aten.prod.dim_int: _product,
     aten.var_mean.correction: in_float(_variance_and_mean),
     aten.var.correction: lambda *args, **options: aten.var_mean.correction(*args, **options)[0],
     aten.linalg_vector_norm.default: lambda x, *args, dtype=None, **options: in_float(_vector_norm)(

@@ -67,6 +67,20 @@ def _polygamma(order: int, x: Tensor) -> Tensor:
     return value if order else torch.where(x == 0, -1 / x, torch.where((x < 0) & (x == x.floor()), math.nan, value))
 
 
+def _incomplete_gamma(is_upper: bool, a: Tensor, x: Tensor) -> Tensor:
+    """The tail that leads away from the peak, integrated over log(t / x) by the double exponential rule."""
+    step, goes_up = 1 / 32, x >= a + 1
+    nodes = torch.arange(-128, 129, dtype=x.dtype) * step
+    distances = (math.pi / 2 * nodes.sinh()).exp() / ((x - a).abs() + x.sqrt()).unsqueeze(-1)
+    shifts = torch.where(goes_up.unsqueeze(-1), distances.clamp(max=700), -distances)
+    heights = (a.unsqueeze(-1) * shifts - x.unsqueeze(-1) * shifts.expm1()).exp()
+    area = (heights * distances * nodes.cosh()).sum(-1) * (step * math.pi / 2)
+    is_limit = (x == 0) | (a == 0) | x.isinf() | a.isinf()
+    tail = torch.where(is_limit, 0, area * (a * x.log() - x - _log_gamma_of_positive(a)).exp())
+    value = torch.where((goes_up | (a == 0)) == is_upper, tail, 1 - tail)
+    return torch.where((a >= 0) & (x >= 0) & ~(is_limit & (a == x)), value, math.nan)
+
+
 def _scaled_erfc(x: Tensor) -> Tensor:
     """exp(x * x) * erfc(x) for x >= 0, as an integral by the midpoint rule, corrected for the integrand's pole."""
     step = 0.5
@@ -118,6 +132,8 @@ _FUNCTIONS: Rules = {
     aten.lgamma.default: _log_gamma,
     aten.digamma.default: partial(_polygamma, 0),
     aten.polygamma.default: _polygamma,
+    aten.igamma.default: partial(_incomplete_gamma, False),
+    aten.igammac.default: partial(_incomplete_gamma, True),
     aten.erfc.default: _erfc,
     aten.special_erfcx.default: lambda x: torch.where(x < 0, 2 * (x * x).exp() - _scaled_erfc(-x), _scaled_erfc(x)),
     aten.erfinv.default: _erfinv,

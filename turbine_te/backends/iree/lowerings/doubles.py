@@ -80,7 +80,6 @@ _FUNCTIONS: Rules = {
     aten.log1p.default: lambda x: torch.where(x.abs() < 0.29, _log1p_of_small(x), (1 + x).log()),
     aten.sigmoid.default: lambda x: 1 / (1 + (-x).exp()),
     aten.tanh.default: _tanh,
-    aten.cosh.default: lambda x: (x.exp() + (-x).exp()) / 2,
     aten.round.default: _round,
     aten.pow.Tensor_Scalar: _power,
 }

@@ -29,18 +29,18 @@ def _merge_sort(dtype: torch.dtype) -> str:
     keys, order = f"memref<?x?x{key}>", "memref<?x?xi64>"
     return f"""
 stream.executable private @merge_sort {{
-  stream.executable.export public @rows workgroups(%count: index) -> (index, index, index) {{
+  stream.executable.export public @sort_{key} workgroups(%count: index) -> (index, index, index) {{
     %one = arith.constant 1 : index
     stream.return %count, %one, %one : index, index, index
   }}
   builtin.module {{
-    func.func @rows(%rows: index, %length: index, %keys_binding: !stream.binding, %order_binding: !stream.binding) {{
+    func.func @sort_{key}(%rows: index, %length: index, %keys_in: !stream.binding, %order_out: !stream.binding) {{
       %zero = arith.constant 0 : index
       %one = arith.constant 1 : index
       %last = arith.subi %length, %one : index
       %both = arith.addi %length, %length : index
-      %keys = stream.binding.subspan %keys_binding[%zero] : !stream.binding -> {keys}{{%rows, %length}}
-      %order = stream.binding.subspan %order_binding[%zero] : !stream.binding -> {order}{{%rows, %both}}
+      %keys = stream.binding.subspan %keys_in[%zero] : !stream.binding -> {keys}{{%rows, %length}}
+      %order = stream.binding.subspan %order_out[%zero] : !stream.binding -> {order}{{%rows, %both}}
       %row = stream.dispatch.workgroup.id[0] : index
       scf.for %place = %zero to %length step %one {{
         %own = arith.index_cast %place : index to i64
@@ -99,7 +99,7 @@ util.func @sort(%keys: tensor<?x?x{key}>) -> tensor<?x?xi64> {{
   %rows = tensor.dim %keys, %zero : tensor<?x?x{key}>
   %length = tensor.dim %keys, %one : tensor<?x?x{key}>
   %both = arith.addi %length, %length : index
-  %order = flow.dispatch @merge_sort::@rows[%rows](%rows, %length, %keys)
+  %order = flow.dispatch @merge_sort::@sort_{key}[%rows](%rows, %length, %keys)
       : (index, index, tensor<?x?x{key}>{{%rows, %length}}) -> tensor<?x?xi64>{{%rows, %both}}
   util.return %order : tensor<?x?xi64>
 }}"""
