@@ -1,5 +1,6 @@
 """The errors that turbine_te raises."""
 
+from pathlib import Path
 from typing import ClassVar
 
 
@@ -40,6 +41,10 @@ class CompileError(TurbineError, RuntimeError):
     """The back end refused the program."""
 
     stage = "compile"
+
+    def __init__(self, message: str, *, reproducer: Path | None = None, **details: str | None) -> None:
+        self.reproducer = reproducer
+        super().__init__(message + (f"\n  to repeat it: sh {reproducer}" if reproducer else ""), **details)
 
 
 class ArtifactError(TurbineError, ValueError):

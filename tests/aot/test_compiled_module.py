@@ -365,6 +365,7 @@ X = AbstractTensor(3)
         (lambda self, x=X: setattr(self, "tree", {"b": x}), TypeError, r"keys \['a'\]"),
         (lambda self, x=X: self._program(x.long()), TypeError, "argument 'input' of '_program'"),
         (lambda self, x=X: self._program(x, x), TypeError, "2 positional"),
+        (lambda self: self.tree.clear(), TypeError, "keeps its shape"),
         (lambda self: "text", TypeError, "returns a str"),
         (lambda self, x=AbstractTensor(None): [x[i] for i in range(len(x))], RuntimeError, "one size only"),
         (lambda self, n=AbstractIndex: self.state if n > 0 else -self.state, RuntimeError, "data-dependent"),
@@ -404,3 +405,24 @@ def test_the_builtins_work_only_in_a_procedure():
     for call in (jittable(torch.relu), lambda x: IREE.tensor_dim(x, 0)):
         with pytest.raises(RuntimeError, match="only inside a procedure"):
             call(torch.ones(1))
+
+
+def test_an_override_reaches_its_base_and_sizes_may_need_a_factor(deploy):
+    class Base(CompiledModule):
+        def run(self, x=AbstractTensor(None)):
+            return x.reshape(-1, 4).sum(1)
+
+    class Derived(Base):
+        def run(self, x=AbstractTensor(None)):
+            return super().run(x) * 2
+
+    run = deploy(Derived)
+    assert_same(run, lambda x: x.reshape(-1, 4).sum(1) * 2, torch.randn(20))
+    with pytest.raises(TurbineError):
+        run(torch.ones(21))
+
+
+def test_a_procedure_s_switches_do_not_stay_on_the_model():
+    model = nn.Linear(3, 3)
+    aot.export(CompiledModule.create_from_dict("M", {"run": lambda self, x=X: model.eval().requires_grad_(False)(x)}))
+    assert model.training and model.weight.requires_grad

@@ -248,3 +248,100 @@ def test_a_step_that_needs_state_that_it_lacks_is_refused(fault):
         aot.export(Trainer)
     assert not optimizer.state
     assert all(each.grad is None for each in model.parameters())
+
+
+def test_globals_that_get_one_value_stay_apart(deploy):
+    class Snapshot(CompiledModule):
+        now, saved = (export_global(AbstractTensor(4), mutable=True) for _ in range(2))
+
+        def save(self):
+            self.saved = self.now
+
+        def fill(self, value=AbstractF32):
+            self.now = self.saved = IREE.tensor_splat(4, value=value, dtype=torch.float32)
+
+        def poke(self, x=AbstractTensor(None), at=AbstractIndex):
+            self.now = IREE.tensor_update(self.now, x, at)
+
+        def take(self, x=AbstractTensor(4)):
+            self.saved, before = x, x.clone()
+            x.add_(1)
+            return before
+
+        def read(self):
+            return torch.stack([self.now, self.saved])
+
+    run = deploy(Snapshot)
+    for reset, level in ((run.save, 0), (lambda: run.fill(5), 5)):
+        reset()
+        run.poke(torch.ones(2), 1)
+        assert run.read().tolist() == [[level, 1, 1, level], [level] * 4]
+    x = torch.zeros(4)
+    assert (run.take(x).tolist(), x.tolist(), run.read()[1].tolist()) == ([0] * 4, [1] * 4, [0] * 4)
+
+
+ASSUMPTIONS = {
+    "a reshape": (lambda x, n: IREE.tensor_reshape(x, n, 3) + n, 2, 100),
+    "a check": (lambda x, n: (torch._check(n == 3), x + n)[1], 3, 7),
+    "a broadcast": (lambda x, n: IREE.tensor_slice(x, (0, n)) * x[:4], 4, 5),
+    "a second read": (lambda x, n: IREE.tensor_slice(x, (0, n)) * torch.ones((x[1] + 2).long().item()), 3, 4),
+    "a squeeze": (lambda x, n: IREE.tensor_slice(x, (0, n)).squeeze(0), 2, 1),
+    "a division": (lambda x, n: x * (12 // n), 5, 0),
+}
+
+
+@pytest.mark.parametrize("name", ASSUMPTIONS)
+def test_what_tracing_assumes_of_a_run_time_number_is_checked(deploy, name):
+    body, good, bad = ASSUMPTIONS[name]
+    module = CompiledModule.create_from_dict(
+        "M", {"run": lambda self, x=AbstractTensor(6), n=AbstractIndex: body(x, n)}
+    )
+    run, x = deploy(module), torch.arange(6.0)
+    expected = {
+        "a reshape": x.reshape(2, 3) + 2,
+        "a check": x + 3,
+        "a broadcast": x[:4] ** 2,
+        "a second read": x[:3],
+        "a squeeze": x[:2],
+        "a division": x * 2,
+    }
+    torch.testing.assert_close(run(x, good), expected[name])
+    with pytest.raises(InputError):
+        run(x, bad)
+
+
+def test_a_run_time_length_may_equal_an_input_s(deploy):
+    class Masked(CompiledModule):
+        def run(self, x=AbstractTensor(8), mask=AbstractTensor(None), n=AbstractIndex):
+            return IREE.tensor_slice(x, (0, n)) * mask
+
+    run = deploy(Masked)
+    for n in (1, 5, 8):
+        assert_same(run, lambda x, mask, n: x[:n] * mask, torch.randn(8), torch.randn(n), n)
+    with pytest.raises(InputError):
+        run(torch.ones(8), torch.ones(3), 4)
+
+
+def test_state_in_python_objects_is_refused_and_left_alone():
+    model, holder = nn.Linear(2, 2), {"total": (total := torch.zeros(2))}
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+
+    def rebind(self, x=AbstractTensor(2)):
+        holder["total"] = holder["total"] + x
+
+    def scheduled(self, x=AbstractTensor(2)):
+        optimizer.zero_grad()
+        model(x).sum().backward()
+        optimizer.step()
+        schedule.step()
+
+    for procedure, message in (
+        (rebind, "'total'"),
+        (scheduled, "'lr'"),
+        (lambda self: optimizer.step(), "no gradients"),
+    ):
+        with pytest.raises(TurbineError, match=message):
+            aot.export(CompiledModule.create_from_dict("M", {"run": procedure}))
+    assert holder["total"] is total
+    assert (optimizer.param_groups[0]["lr"], schedule.last_epoch) == (0.1, 0)

@@ -238,3 +238,37 @@ def test_a_write_at_a_given_index_leaves_the_weight_alone(deploy, external):
     run = deploy(model, ROWS, torch.ones(20), external_params=external)
     for _ in range(3):
         assert_same(run, model, torch.randperm(4)[:2], torch.randn(20))
+
+
+def test_equal_tensors_that_are_written_stay_apart(deploy):
+    def forward(x):
+        parts = [x.new_zeros(3, x.shape[0]) for _ in range(3)]
+        for row, part in enumerate(parts):
+            part[row] = x * (row + 1)
+        return parts, sum(parts)
+
+    run = deploy(Call(forward), torch.ones(4), dynamic_shapes=(({0: torch.export.Dim("n")},),))
+    assert_same(run, forward, torch.randn(5))
+
+
+def test_a_copy_of_an_input_does_not_show_a_later_write(deploy):
+    def forward(x):
+        before = x.clone()
+        x.add_(1)
+        return before, before * 1
+
+    assert_same(deploy(Call(forward), torch.ones(4)), forward, torch.randn(4))
+
+
+def test_two_buffers_that_end_with_one_value(deploy):
+    def forward(self, x):
+        self.a.add_(x)
+        difference = self.a - self.b
+        self.b.copy_(self.a)
+        self.a[0] = 7
+        return difference
+
+    model = Call(forward, a=torch.zeros(4), b=torch.zeros(4))
+    run = deploy(model, torch.ones(4))
+    for _ in range(3):
+        assert_same(run, model, torch.randn(4))

@@ -179,3 +179,18 @@ def test_a_wrong_lowering_is_named(lowering, message):
 def test_only_one_op_can_be_registered(op, message):
     with pytest.raises(TypeError, match=message):
         register_lowering(op, torch.relu)
+
+
+def test_schemas_that_torch_cannot_wrap(deploy):
+    def split(x: Tensor, mode: str) -> list[Tensor]:
+        x.add_(len(mode))
+        return [x * 2, x * 3]
+
+    def length(x: Tensor) -> int:
+        return x.shape[0] + 1
+
+    writing, counting = define(split, ("x",)), define(length)
+    register_lowering(writing)
+    register_lowering(counting)
+    model = Call(lambda x: (writing(x, "abc"), x * counting(x)))
+    assert_same(deploy(model, torch.ones(3)), model, torch.randn(3))

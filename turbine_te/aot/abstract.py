@@ -15,6 +15,8 @@ class AbstractTensor:
             raise UsageError(f"each size must be None or an integer from 0 up, but got {size}")
         if not isinstance(dtype, torch.dtype):
             raise UsageError(f"dtype must be a torch.dtype, but got {dtype!r}")
+        if dtype in (torch.qint8, torch.quint8, torch.qint32):
+            raise UsageError(f"{dtype} is not supported", remedy="pass the integer codes and their scale")
         self.size, self.dtype = size, dtype
 
     def __repr__(self) -> str:

@@ -37,7 +37,7 @@ def as_member(name: str, value: object) -> Member:
     return value
 
 
-def assemble(members: Mapping[str, Member], tensors: TensorTable) -> list[EntryPoint]:
+def assemble(members: Mapping[str, Member], tensors: TensorTable, owner: type = object) -> list[EntryPoint]:
     """The public functions, in the order of their declarations."""
     trees = {name: each.enter(name, tensors) for name, each in members.items() if isinstance(each, Globals)}
     entries = {
@@ -53,7 +53,7 @@ def assemble(members: Mapping[str, Member], tensors: TensorTable) -> list[EntryP
         for name, procedure in procedures.items():
             findings = Findings(closure, uses, [current_aot_decompositions()])
             public[checked_function_name(name)] = ProcedureCapture(
-                procedure, Receiver(trees, functions), findings
+                procedure, Receiver(trees, functions, owner), findings
             ).run()
         for use, dynamic_shapes in uses.items():
             use.warn(dynamic_shapes)

@@ -53,7 +53,7 @@ class CompiledModule:
         phase_of(import_to)
         with without_collections():
             tensors = TensorTable(external=False)
-            program = Program(self.__export_name__, assemble(members_of(type(self)), tensors), tensors)
+            program = Program(self.__export_name__, assemble(members_of(type(self)), tensors, type(self)), tensors)
             optimize(program)
         bind(self, ExportOutput(program, context or ir.Context.current)).import_to(import_to)
 

@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from turbine_te.aot.abstract import AbstractScalar
 from turbine_te.aot.procedures.scalars import Scalar
@@ -45,7 +44,10 @@ class IREE:
     def tensor_reshape(source: Tensor, *result_dims: Any) -> Tensor:
         source, sizes = _tensor("tensor_reshape", source), _sizes("tensor_reshape", result_dims)
         message = "tensor_reshape must keep the number of elements"
-        current_trace("IREE").require(math.prod(sizes) == source.numel(), message)
+        trace, fixed = current_trace("IREE"), math.prod(size for size in sizes if isinstance(size, int))
+        if fixed and isinstance(source.numel(), int):
+            trace.require(source.numel() % fixed == 0, message)
+        trace.require(math.prod(sizes) == source.numel(), message)
         return source.clone(memory_format=torch.contiguous_format).reshape(sizes)
 
     @staticmethod
@@ -56,7 +58,8 @@ class IREE:
         if len(pairs) != source.ndim or any(len(each) != 2 for each in pairs):
             raise UsageError(f"tensor_slice needs a start or a (start, length) for each of {source.ndim} dimensions")
         starts = [_integer("tensor_slice", start) for start, _ in pairs]
-        _require_room("tensor_slice", source, lengths := _sizes("tensor_slice", [length for _, length in pairs]))
+        lengths = _sizes("tensor_slice", [length for _, length in pairs])
+        _require_room("tensor_slice", source, starts, lengths)
         return read_window(source, starts, lengths)  # type: ignore[no-any-return]
 
     @staticmethod
@@ -70,19 +73,19 @@ class IREE:
             )
         if target.dtype != update.dtype:
             raise UsageError(f"tensor_update's target is {target.dtype}, but its update is {update.dtype}")
-        _require_room("tensor_update", target, update.shape)
-        return write_window(target, update, [_integer("tensor_update", each) for each in start_indices])  # type: ignore[no-any-return]
+        starts = [_integer("tensor_update", each) for each in start_indices]
+        _require_room("tensor_update", target, starts, update.shape)
+        return write_window(target, update, starts)  # type: ignore[no-any-return]
 
     @staticmethod
     def tensor_trace(key: str, *tensors: Tensor) -> None:
         trace_tensors(key, [_tensor("tensor_trace", each) for each in tensors])
 
 
-def _require_room(name: str, tensor: Tensor, lengths: Sequence[Any]) -> None:
-    """The op checks its bounds itself. This steers the choice of example sizes."""
-    for axis, (length, size) in enumerate(zip(lengths, tensor.shape, strict=True)):
-        if not free_unbacked_symbols([length, size]):
-            current_trace(name).require(length <= size, f"{name} reaches outside dimension {axis}")
+def _require_room(name: str, tensor: Tensor, starts: Sequence[Any], lengths: Sequence[Any]) -> None:
+    for axis, (start, length, size) in enumerate(zip(starts, lengths, tensor.shape, strict=True)):
+        for end in (length, start + length):
+            current_trace(name).steer(end <= size, f"{name} reaches outside dimension {axis}")
 
 
 def _tensor(name: str, value: Any) -> Tensor:

@@ -92,7 +92,7 @@ def _traced(
         return [read_program(mdl, main, tensors)]
     if isinstance(mdl, FxPrograms):
         return assemble({name: each.target for name, each in mdl.programs.items()}, tensors)
-    return assemble(members_of(mdl), tensors)
+    return assemble(members_of(mdl), tensors, mdl)
 
 
 def _refuse_given(options: Mapping[str, Any], mdl: object) -> None:

@@ -75,6 +75,7 @@ class jittable:
         trace, (args, kwargs) = current_trace(f"the jittable '{self.function_name}'"), plain((args, kwargs))
         for model in models_named_by(self.wrapped_f):
             trace.note_module(model)
+        trace.reach.add(self.wrapped_f)
         use = self._use if constraints is None else Use.by_caller(2)
         refuse_both(use, dynamic_shapes or self.dynamic_shapes)
         if use:

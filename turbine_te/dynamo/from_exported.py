@@ -1,15 +1,12 @@
 """Reads an `ExportedProgram`, which it leaves as it was, into a pure `Function`."""
 
-import copy
 import inspect
-import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch._guards import detect_fake_mode
-from torch._ops import OpOverload
 from torch._subclasses import FakeTensorMode
 from torch.export import ExportedProgram
 from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind
@@ -17,6 +14,7 @@ from torch.fx import GraphModule, Node
 
 from turbine_te.dynamo import signature
 from turbine_te.dynamo.copy_graph import copy_body
+from turbine_te.dynamo.functionalize import functionalize, needs_functionalizing
 from turbine_te.dynamo.nodes import arguments, source_line
 from turbine_te.dynamo.passes.apply_autocast import apply_autocast
 from turbine_te.dynamo.passes.check_run_time_sizes import check_run_time_sizes
@@ -49,8 +47,8 @@ def read_exported(
     source, guards = Source(program, {}, autocast), program._guards_code
     positional_names = program.module_call_graph[0].signature.forward_arg_names
     constants = dict(program.constants)
-    if any(map(_needs_functionalizing, nodes)):
-        program, autocast = _functionalize(program, autocast), None
+    if any(map(needs_functionalizing, nodes)):
+        program, autocast = functionalize(program, autocast), None
 
     specs, placeholders = program.graph_signature.input_specs, program.graph.find_nodes(op="placeholder")
     user = [(spec, node) for spec, node in zip(specs, placeholders, strict=True) if spec.kind == InputKind.USER_INPUT]
@@ -121,41 +119,6 @@ def _refuse_random_ops(nodes: Sequence[Node]) -> None:
                     source=source_line(node),
                     remedy="call .eval() on the model to turn dropout off, and pass any other randomness as an input",
                 )
-
-
-def _needs_functionalizing(node: Node) -> bool:
-    if not isinstance(node.target, OpOverload) or node.target is torch.ops.aten.detach_.default:
-        return False
-    # These write to running statistics, though their schemas do not say so.
-    given = arguments(node)
-    updates_statistics = given.get("running_mean") is not None and (
-        given.get("training") or given.get("use_input_stats")
-    )
-    return node.target._schema.is_mutable or bool(updates_statistics and "functional" not in str(node.target))
-
-
-def _functionalize(program: ExportedProgram, autocast: torch.dtype | None) -> ExportedProgram:
-    # torch fails on stored tensors that share memory. It needs no values, and our table knows what is shared.
-    program = copy.copy(program)
-    program._state_dict, program._constants = (
-        {name: _unshared(value) for name, value in table.items()} for table in (program.state_dict, program.constants)
-    )
-    try:
-        with (
-            warnings.catch_warnings(),
-            torch.autocast("cpu", autocast, enabled=autocast is not None, cache_enabled=False),
-        ):
-            warnings.simplefilter("ignore", FutureWarning)  # torch's own use of a deprecated pytree class
-            return cast(ExportedProgram, program.run_decompositions({}))
-    except Exception as error:
-        raise ExportError(f"torch cannot separate the model's writes from its results: {error}") from error
-
-
-def _unshared(value: Any) -> Any:
-    if not isinstance(value, torch.Tensor):
-        return value
-    fresh = torch.empty_like(value) if value.numel() > 1 else value.detach().clone()  # one value may be read
-    return torch.nn.Parameter(fresh, value.requires_grad) if isinstance(value, torch.nn.Parameter) else fresh
 
 
 def _refuse_twins(function: Function, used: Sequence[tuple[str | None, Any]]) -> None:

@@ -75,7 +75,8 @@ def refuse_hidden_state(model: nn.Module, inputs: Any, changed: Collection[str],
 
     def call() -> list[Any]:
         args, kwargs = pytree.tree_map_only(torch.Tensor, lambda tensor: tensor.detach().clone(), inputs)
-        return copy.deepcopy(pytree.tree_leaves(model(*args, **kwargs)))
+        leaves = pytree.tree_leaves(model(*args, **kwargs))
+        return [leaf.clone() if isinstance(leaf, torch.Tensor) else copy.deepcopy(leaf) for leaf in leaves]
 
     def second_call(*, forget: bool) -> list[Any]:
         with lent(model), torch.no_grad():

@@ -48,7 +48,7 @@ def with_forward(name: str, function: Callable[..., Any], signature: inspect.Sig
     def forward(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         return function(self, *args, **kwargs)
 
-    own = inspect.Parameter("self_", inspect.Parameter.POSITIONAL_ONLY)
+    own = inspect.Parameter("_".join(["self", *signature.parameters, ""]), inspect.Parameter.POSITIONAL_ONLY)
     vars(forward)["__signature__"] = signature.replace(parameters=[own, *signature.parameters.values()])
     return cast(nn.Module, type(name, (nn.Module,), {"forward": forward})())
 
@@ -101,6 +101,7 @@ def lent(model: nn.Module) -> Iterator[None]:
     """Shows every tensor as a CPU tensor, and afterwards undoes whatever `forward` did to the modules' attributes."""
     attributes = Attributes(model)
     loose = [(name, tensor, tensor._version, tensor.detach().clone()) for name, tensor in _loose_tensors(model)]
+    learning = [(parameter, parameter.requires_grad) for parameter in model.parameters()]
     stand_ins: dict[int, Any] = {}
     fake_mode = FakeTensorMode()
     try:
@@ -110,6 +111,9 @@ def lent(model: nn.Module) -> Iterator[None]:
         yield
     finally:
         attributes.restore()
+        for parameter, learns in learning:
+            if parameter.requires_grad != learns:
+                parameter.requires_grad_(learns)
         # The tracer lets a write to such a tensor happen for real.
         written = [(name, tensor, content) for name, tensor, version, content in loose if tensor._version != version]
         for _, tensor, content in written:

@@ -33,6 +33,8 @@ _ELEMENT_TYPES = {
     "bool": "BOOL_8",
     "bfloat16": "BFLOAT_16",
     "float8_e4m3fn": "FLOAT_8_E4M3_FN",
+    "float8_e4m3fnuz": "FLOAT_8_E4M3_FNUZ",
+    "float8_e5m2fnuz": "FLOAT_8_E5M2_FNUZ",
     "float8_e5m2": "FLOAT_8_E5M2",
     **{f"float{bits}": f"FLOAT_{bits}" for bits in (16, 32, 64)},
     **{f"complex{bits}": f"COMPLEX_{bits}" for bits in (64, 128)},

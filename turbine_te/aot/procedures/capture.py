@@ -85,10 +85,18 @@ class ProcedureCapture:
             try:
                 with quietly():
                     attempts.append(self._attempt(sizes))
+            except UsageError:
+                if not attempts:
+                    raise
             except TurbineError as error:
                 errors.append(error)
         if not attempts:
             unmet = UsageError(f"no sizes of 2 or more meet all the constraints in '{self._procedure.name}'")
+            if len(errors) > 1:
+                errors[0].add_note(
+                    f"It failed with dynamic sizes of {[sorted(set(each.values())) for each in tried]}. "
+                    "If it needs other sizes, state them in a jittable's dynamic_shapes=."
+                )
             raise errors[0] if errors else unmet
         return max(attempts, key=lambda each: breadth(each.entry.variants[0], symbols))
 
@@ -127,6 +135,9 @@ class ProcedureCapture:
         axes = {axis.symbol: inputs[axis.input].shape[axis.axis] for axis in self._axes}
         trace = Trace(self._findings, host, keys, axes, is_general=attempt.is_general)
         before = {key: getattr(*slot) for key, slot in trace.slots.items()}
+
+        for tensor in before.values() if torch.compiler.is_exporting() else ():
+            tensor.grad = None  # no gradient is kept from before the export
 
         def body() -> tuple[Any, dict[str, Tensor]]:
             with trace.active():

@@ -1,15 +1,12 @@
 """The models and tensors that procedures reach. Tracing follows only those that the traced module holds."""
 
-import dis
-import inspect
 from collections.abc import Callable, Iterator
-from contextlib import suppress
-from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 
+from turbine_te.aot.procedures.reach import variables_of
 from turbine_te.dynamo.model_state import enter_tensors, members
 from turbine_te.dynamo.tensors import StoredTensor, TensorTable
 from turbine_te.nn.fp8_layer import inspect_scales
@@ -51,12 +48,5 @@ class Closure:
 
 def models_named_by(function: Callable[..., Any]) -> Iterator[nn.Module]:
     """The function itself, its object, and its closed-over and global variables, where those are modules."""
-    function = function.func if isinstance(function, partial) else function
-    values = [function, getattr(function, "__self__", None)]
-    if inspect.isfunction(function):
-        for cell in function.__closure__ or ():
-            with suppress(ValueError):  # it is not assigned yet
-                values.append(cell.cell_contents)
-        loads = (each.argval for each in dis.get_instructions(function) if each.opname == "LOAD_GLOBAL")
-        values += map(function.__globals__.get, loads)
+    values = [function, *(value for _, _, value in variables_of(function))]
     return (value for value in values if isinstance(value, nn.Module))

@@ -6,8 +6,8 @@ import sympy
 
 from turbine_te.dynamo.program import Function
 
-# Primes, so that they are unlikely to equal a fixed size. The first that suits the procedure's ops is used.
-GUESSES = (13, 251, 61, 5, 2)
+# A prime is unlikely to equal a fixed size. The next ones have many factors, for reshapes and strides.
+GUESSES = (13, 480, 96, 24, 8, 5, 2)
 _PROBES = (2, 3, 4, 7, 8, 16, 31, 32, 64, 100, 128, 224, 256, 512, 1024, 4096)
 
 Sizes = Mapping[sympy.Symbol, int]  # by the symbols of axes

@@ -94,8 +94,15 @@ class Gradients:
                 remedy="call zero_grad() in the step, or use torch.autograd.grad",
             )
 
-    def _save_state(self, optimizer: Optimizer, *_: Any) -> None:
+    def _save_state(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         if threading.get_ident() == self._thread:
+            parameters = (each for group in optimizer.param_groups for each in group["params"])
+            has_closure = len(args) > 1 or kwargs
+            if not has_closure and all(each.grad is None for each in parameters):
+                raise ExportError(
+                    "the optimizer finds no gradients, and an artifact keeps none from call to call",
+                    remedy="call backward() and step() in the same procedure",
+                )
             self._states.setdefault(optimizer, {key: dict(state) for key, state in optimizer.state.items()})
 
 

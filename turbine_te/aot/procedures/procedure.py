@@ -10,6 +10,7 @@ from typing import Any
 from torch.utils import _pytree as pytree
 
 from turbine_te.aot.abstract import Abstract
+from turbine_te.aot.procedures.trace import current_trace
 from turbine_te.aot.procedures.values import as_argument, conformed, load, paired, store
 from turbine_te.dynamo.model_state import show_in_errors
 from turbine_te.errors import ProcedureTraceError, UndeclaredError, UsageError
@@ -50,6 +51,7 @@ class Procedure:
         except TypeError as error:
             raise UsageError(f"in the call of '{self.name}': {error}") from None
         arguments = []
+        current_trace(self.name).reach.add(self.function)
         for parameter, tree in self.types.items():
             leaves = paired(tree, given[parameter], f"argument '{parameter}' of '{self.name}'")
             values = [as_argument(conformed(value, kind, label), kind) for kind, value, label in leaves]
@@ -60,8 +62,13 @@ class Procedure:
 class Receiver:
     """Its attributes are the module's globals and functions."""
 
-    def __init__(self, trees: Mapping[str, Any], functions: Mapping[str, Callable[..., Any]]) -> None:
-        vars(self)["_Receiver__members"] = trees, functions
+    def __init__(self, trees: Mapping[str, Any], functions: Mapping[str, Callable[..., Any]], owner: type) -> None:
+        vars(self).update(_Receiver__members=(trees, functions), _Receiver__owner=owner)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """For `super()`."""
+        return self.__owner  # type: ignore[no-any-return]
 
     def __getattr__(self, name: str) -> Any:
         trees, functions = self.__members

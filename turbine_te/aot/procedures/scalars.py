@@ -12,6 +12,7 @@ from torch import Tensor
 from turbine_te.dynamo.sizes import SYMBOLIC, number_as_tensor
 
 NUMBERS = (bool, int, float, *SYMBOLIC)
+_ON_TENSORS = (operator.truediv, operator.pow, operator.and_, operator.or_, operator.xor)
 _DTYPES = {torch.SymBool: torch.bool, torch.SymFloat: torch.float64, bool: torch.bool, float: torch.float64}
 
 
@@ -23,7 +24,7 @@ def _arithmetic(op: Callable[[Any, Any], Any], *, swapped: bool = False) -> Call
         if not isinstance(other, (Scalar, *NUMBERS)):
             return NotImplemented
         typed = Scalar.of(other)
-        if self.is_integer and typed.is_integer and op not in (operator.truediv, operator.pow):
+        if self.is_integer and typed.is_integer and op not in _ON_TENSORS:
             # Sizes stay formulas, so that tracing can tell which are equal.
             result = apply(self.operand, typed.operand)
             dtype = torch.promote_types(self.dtype, typed.dtype) if typed is other else self.dtype
@@ -81,6 +82,9 @@ class Scalar:
     def __neg__(self) -> Scalar:
         return Scalar(-self.operand, self.dtype)
 
+    def __abs__(self) -> Scalar:
+        return Scalar(abs(self.operand), self.dtype)
+
     def __invert__(self) -> Scalar:
         return Scalar(~self.tensor, self.dtype)
 
@@ -94,7 +98,7 @@ class Scalar:
     __pow__, __rpow__ = _arithmetic(operator.pow), _arithmetic(operator.pow, swapped=True)
     __truediv__, __rtruediv__ = _arithmetic(operator.truediv), _arithmetic(operator.truediv, swapped=True)
     __floordiv__, __rfloordiv__ = _arithmetic(operator.floordiv), _arithmetic(operator.floordiv, swapped=True)
-    __and__, __or__ = _arithmetic(operator.and_), _arithmetic(operator.or_)
+    __and__, __or__, __xor__ = map(_arithmetic, (operator.and_, operator.or_, operator.xor))
     __lt__, __le__, __gt__, __ge__ = map(_arithmetic, (operator.lt, operator.le, operator.gt, operator.ge))
     __eq__, __ne__ = _arithmetic(operator.eq), _arithmetic(operator.ne)
     __hash__ = object.__hash__

@@ -28,6 +28,7 @@ from torch.overrides import TorchFunctionMode
 from turbine_te.aot.constraints import Constraint, Use, dynamic_dim
 from turbine_te.aot.procedures.closure import Closure
 from turbine_te.aot.procedures.gradients import Gradients, differentiates
+from turbine_te.aot.procedures.reach import Reach
 from turbine_te.aot.procedures.scalars import Scalar
 from turbine_te.dynamo.model_state import Attributes, members
 from turbine_te.dynamo.sizes import expression
@@ -89,6 +90,8 @@ class Trace(TorchFunctionMode):
         }
         # To look for hidden state, the body may also run on real tensors.
         self._is_symbolic = torch.compiler.is_exporting()
+        self._steering: list[tuple[Any, str]] = []
+        self.reach = Reach()
         self._lengths: dict[sympy.Symbol, ShapeEnv] = {}
         self._host, self._new_models, self._new_tensors = host, dict[nn.Module, Attributes](), dict[int, Any]()
 
@@ -105,15 +108,28 @@ class Trace(TorchFunctionMode):
                 stack.enter_context(self.gradients.watching())
                 with self:
                     yield
+                    for condition, message in list(self._steering):
+                        self.steer(condition, message)
         finally:
             _current.trace = outer
             for symbol, env in self._lengths.items():  # later passes emit no checks, so they must not guess
                 del env.real_tensor_prop_unbacked_vals[symbol]
             for attributes in reversed(self._new_models.values()):
                 attributes.restore()
+            assignment = self.reach.restore()
             if self._new_models or self._new_tensors:
                 raise Restart(list(self._new_models), [tensor for tensor, _ in self._new_tensors.values()])
-        if any(env.replace(symbol) == _LENGTH for symbol, env in self._lengths.items()):
+        if assignment:
+            raise assignment
+        assumed = (
+            each
+            for env in set(self._lengths.values())
+            for some in env.deferred_runtime_asserts.values()
+            for each in some
+        )
+        if any(
+            each.msg.startswith("propagate_real_tensors") and each.msg.endswith(f"== {_LENGTH}") for each in assumed
+        ):
             raise ExportError(
                 "a size that is known only at run time is used as a fixed one",
                 remedy="do not turn it into a Python int, as range() does",
@@ -144,20 +160,31 @@ class Trace(TorchFunctionMode):
         """Makes a condition on sizes a check of each call."""
         if statically_known_true(condition):
             return
-        if statically_known_false(condition):
-            raise UsageError(message)
-        if free_unbacked_symbols(condition):
+        if free_unbacked_symbols(condition) and not statically_known_false(condition):
             self.findings.messages[condition.node.shape_env, canonicalize_bool_expr(expression(condition))] = message
         else:
-            on_axes, known = expression(condition).xreplace(self._axes), self.findings.conditions
-            if self.is_general and on_axes not in known:
-                known.append(on_axes)
-                if not condition.node.hint:
-                    raise Restart([], [])
-            if not condition.node.hint:
-                raise UsageError(message)
+            self._meet(condition, message)
         torch._check(condition)
         self._guess_lengths()
+
+    def steer(self, condition: Any, message: str) -> None:
+        """For a condition that an op checks itself. If it ends up on input sizes alone, their examples must meet it."""
+        if free_unbacked_symbols(condition):
+            self._steering.append((condition, message))
+        elif not statically_known_true(condition):
+            self._meet(condition, message)
+
+    def _meet(self, condition: Any, message: str) -> None:
+        if statically_known_false(condition):
+            raise UsageError(message)
+        on_axes, known = expression(condition).xreplace(self._axes), self.findings.conditions
+        holds = expression(condition).xreplace(condition.node.shape_env.backed_var_to_val)
+        if self.is_general and on_axes not in known:
+            known.append(on_axes)
+            if not holds:
+                raise Restart([], [])
+        if not holds:
+            raise UsageError(message)
 
     def note_length(self, size: Any) -> None:
         """Lets code branch on a size that is known only at run time. Each call checks that it takes the same side."""

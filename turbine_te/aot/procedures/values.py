@@ -93,7 +93,15 @@ def _global_scalar(target: Global) -> Scalar:
     return scalar
 
 
+def _refuse(*_args: Any, **_kwargs: Any) -> Any:
+    raise UsageError(
+        "a tree of globals keeps its shape", remedy="assign to its leaves, or copy it with list() or dict()"
+    )
+
+
 class _GlobalDict(dict[Any, Any]):
+    __delitem__ = __ior__ = clear = pop = popitem = setdefault = _refuse
+
     def __init__(self, tree: dict[Any, Any]) -> None:
         super().__init__({key: load(child) for key, child in tree.items()})
         self.tree = tree
@@ -107,6 +115,8 @@ class _GlobalDict(dict[Any, Any]):
 
 
 class _GlobalList(list[Any]):
+    __delitem__ = __iadd__ = __imul__ = append = clear = extend = insert = pop = remove = reverse = sort = _refuse
+
     def __init__(self, tree: list[Any] | tuple[Any, ...]) -> None:
         super().__init__(map(load, tree))
         self.tree = tree

@@ -9,7 +9,7 @@ from iree.compiler.dialects import flow, scf, tensor
 from torch import Tensor
 from torch.fx import Node
 
-from turbine_te.backends.iree.copies import true_copy
+from turbine_te.backends.iree.copies import Copier
 from turbine_te.backends.iree.overrides import cast_tensor
 from turbine_te.backends.iree.scalars import constant
 from turbine_te.backends.iree.syntax import builtin_type
@@ -27,6 +27,7 @@ class ControlFlow:
     value: Callable[[Node], ir.Value]
     inline: Callable[[Function, Sequence[ir.Value]], list[ir.Value]]  # imports a region at the insertion point
     dims: Callable[[Tensor], list[ir.Value]]  # the dynamic sizes of an example
+    copy: Copier
 
     def emit(self, node: Any) -> list[ir.Value]:
         regions, inputs, _, *rest = node.args
@@ -74,7 +75,7 @@ class ControlFlow:
     def _own(self, values: Sequence[ir.Value], examples: Sequence[Tensor]) -> list[ir.Value]:
         """IREE fails where the memory of a constant or an input joins other memory."""
         pairs = zip(values, examples, strict=False)
-        return [true_copy(cast_tensor(value, _type(example)), self.dims(example)) for value, example in pairs]
+        return [self.copy(cast_tensor(value, _type(example)), self.dims(example)) for value, example in pairs]
 
     def _window(self, row: Tensor, step: ir.Value) -> tuple[Any, ...]:
         """The dynamic and then the static offsets, sizes and strides of one row."""

@@ -3,6 +3,7 @@
 import operator
 from collections.abc import Mapping, Sequence
 from functools import partial
+from itertools import zip_longest
 from typing import Any
 
 import sympy
@@ -17,6 +18,7 @@ from torch.fx.node import map_aggregate, map_arg
 from turbine_te.backends.iree import syntax
 from turbine_te.backends.iree.bound_sizes import bound_inputs
 from turbine_te.backends.iree.control_flow import ControlFlow
+from turbine_te.backends.iree.copies import Copier, is_write, is_written_in_place, may_be_shared
 from turbine_te.backends.iree.fills import can_fill, filled
 from turbine_te.backends.iree.kernel_calls import call_kernel
 from turbine_te.backends.iree.lowerings.routines import call_routine
@@ -54,7 +56,6 @@ _OWN = (
     *VALUE_READS,
 )
 _GATHERS = (aten.gather.default, aten.index_select.default, aten.embedding.default)
-_WRITES = (aten.slice_scatter, aten.index_put, aten.scatter, aten.scatter_add, aten.scatter_reduce)
 
 
 def returned(function: Function) -> list[Any]:
@@ -89,6 +90,7 @@ class FunctionImporter(GraphNodeImporter):  # type: ignore[misc]
         types = _Types(module.context, py_attr_tracker=RefTracker())
         super().__init__(FxImporter(module=module), module.context, types, self._block)
         self._function, self._kernels, self._overrides, self._scalars = function, kernels, overrides, Scalars()
+        self._copier = Copier(self._block)
         self._b: ir.Block = self._block
         self._origins: dict[str, tuple[str, str | None]] = {}
         self._token: ir.Value | None = None  # of the last trace
@@ -105,7 +107,7 @@ class FunctionImporter(GraphNodeImporter):  # type: ignore[misc]
                 for node, value in bound_inputs(function, self.resolve_node_value):
                     self._v[node, 0] = value
             self._import_nodes(function)
-            func.ReturnOp([self._torch_value(item) for item in returned(function)])
+            func.ReturnOp([self._torch_value(item) for item in self._unshared(function)])
         return self._origins
 
     def _import_nodes(self, function: Function) -> None:
@@ -146,7 +148,7 @@ class FunctionImporter(GraphNodeImporter):  # type: ignore[misc]
         if node.target is call_kernel:
             self._call_kernel(node, *args)
         elif node.target in CONTROL_FLOW:
-            self._bind_results(node, ControlFlow(self._builtin, self._inline, self._dims).emit(node))
+            self._bind_results(node, ControlFlow(self._builtin, self._inline, self._dims, self._copier).emit(node))
         elif node.target is overridden:
             text, operands = override_text(node)
             values, types = list(map(self._builtin_value, operands)), list(map(self._type, node.meta["val"]))
@@ -175,8 +177,9 @@ class FunctionImporter(GraphNodeImporter):  # type: ignore[misc]
                 node, build(self._type(result), self._builtin(args[0]), self._dims(source), self._dims(result)), result
             )
         else:
-            if getattr(node.target, "overloadpacket", None) in _WRITES:
-                node.args = (args[0], *map_arg(args[1:], partial(self._materialized, node)))
+            if is_write(node):
+                target = args[0] if is_written_in_place(args[0]) else self._copied(node, args[0])
+                node.args = (target, *map_arg(args[1:], partial(self._materialized, node)))
             if node.target in _GATHERS and args[0] in self._gathered:
                 node.args = (self._apart(node, args[0]), *args[1:])
             node.args, node.kwargs = map_aggregate((node.args, node.kwargs), partial(self._as_node, node))
@@ -186,10 +189,22 @@ class FunctionImporter(GraphNodeImporter):  # type: ignore[misc]
         for symbol, axis in sizes_defined_by(node):
             self._scalars.sources.setdefault(symbol, partial(self._size, node, axis))
 
+    def _unshared(self, function: Function) -> list[Any]:
+        """What to return. State and written inputs are later written in place, so nothing else may be their memory."""
+        items, (_, updates, _), output = returned(function), function.outputs, function.graph.output_node()
+        count, writes_inputs = len(function.outputs.variable), any(STORED not in old.meta for old, _ in updates)
+        shared = [
+            *(writes_inputs and isinstance(each, Node) for each in items[:count]),
+            *(may_be_shared(old, new, updates) for old, new in updates),
+        ]
+        return [self._copied(output, item) if is_shared else item for item, is_shared in zip_longest(items, shared)]
+
+    def _copied(self, user: Node, source: Node) -> Node:
+        return self._stand_in(user, source, self._copier(self._builtin(source), self._dims(source.meta["val"])))
+
     def _materialized(self, user: Node, source: Node) -> Node:
         """IREE writes in place even while the same dispatch reads the destination, so a source is computed first."""
-        example = source.meta["val"]
-        value, sizes = self._builtin(source), self._dims(example)
+        value, sizes = self._builtin(source), self._dims(source.meta["val"])
         value = create("util.optimization_barrier", value.type, value)
         return self._stand_in(user, source, flow.tensor_tie_shape(value, sizes) if sizes else value)
 

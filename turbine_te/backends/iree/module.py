@@ -79,6 +79,7 @@ def build_module(program: Program, target: Target | None, context: ir.Context) -
         _reset(program, examples, names, manifest),
         *(entry_points.public_functions(entry, names) for entry in program.entry_points),
     ]
+    context.load_all_available_dialects()  # parsing loads only those that the text uses
     with context, ir.Location.unknown():
         module = ir.Module.parse("\n".join([f"module @{quote(program.name)} {{", *parts, "}"]))
         symbols = ir.SymbolTable(module.operation)
@@ -148,10 +149,11 @@ def _contents(tensor: StoredTensor) -> ir.Attribute:
         return ir.DenseElementsAttr.get(array, type=ir.Type.parse(type_name))
     content = arrays.as_bytes(array)
     rows = content.reshape(-1, value.itemsize)
+    is_inlined = not value.is_complex()  # the bindings have no class for such a literal
     # State that starts out uniform, as a cache does, takes no room in the file.
-    if tensor.mutable and np.array_equal(rows[1:], rows[:-1]):
+    if is_inlined and tensor.mutable and np.array_equal(rows[1:], rows[:-1]):
         content = content[: value.itemsize]
-    if len(content) <= _INLINE_BYTES:
+    if is_inlined and len(content) <= _INLINE_BYTES:
         literal = f'"0x{content.tobytes().hex()}"' if len(content) else ""
         return ir.Attribute.parse(f"dense<{literal}> : {type_name}")
     return ir.DenseResourceElementsAttr.get_from_buffer(

@@ -10,12 +10,14 @@ import sympy
 import torch
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, statically_known_true
+from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._sympy.functions import FloorDiv, Mod, PythonMod
 
 from turbine_te.dynamo.nodes import VALUE_READS, arguments, sizes_defined_by, symbols_read_by, value_of
 from turbine_te.dynamo.program import Function
 from turbine_te.dynamo.rewrite import recording
-from turbine_te.dynamo.sizes import expression
+from turbine_te.dynamo.sizes import SYMBOLIC, expression
 
 aten = torch.ops.aten
 _MESSAGE = "a size that depends on the data is not the one that later ops need"
@@ -25,9 +27,17 @@ def check_run_time_sizes(function: Function, offsets: set[sympy.Symbol]) -> None
     """`offsets` stand for positions in torch's storage, which an artifact does not have."""
     defined: set[sympy.Symbol] = set(function.sizes.dimensions)
     lengths: dict[sympy.Symbol, sympy.Expr] = {}  # of slices, as formulas, so that a check need not wait for one
+    first_reads: set[Any] = set()
     for node in list(function.graph.nodes):
+        _check_divisors(function, node)
         if node.target in VALUE_READS:
+            number = expression(node.meta["val"])
+            if number.free_symbols <= defined and (node.args[0], number) not in first_reads:
+                _check_read(function, node)
+            first_reads.add((node.args[0], number))
             defined.update(symbols_read_by(node))
+        elif getattr(node.target, "overloadpacket", None) is aten.squeeze:
+            _check_squeeze(function, node)
         elif node.target is aten._assert_scalar.default and isinstance(node.args[0], torch.SymBool):
             _restate(function, node, lengths, offsets)
         elif node.target in (aten.select.int, aten.select_scatter.default):
@@ -40,6 +50,38 @@ def check_run_time_sizes(function: Function, offsets: set[sympy.Symbol]) -> None
         elif torch.Tag.dynamic_output_shape in getattr(node.target, "tags", ()):
             _check_result(function, node, defined)
         defined.update(symbol for symbol, _ in sizes_defined_by(node))
+
+
+def _check_read(function: Function, node: Node) -> None:
+    """Tracing learned what this number must equal, and wrote that in its place."""
+    declared = node.meta["val"]
+    if not isinstance(declared, torch.SymFloat):
+        with recording(function, node) as recorder:
+            actual = aten._local_scalar_dense.default(
+                aten._to_copy.default(recorder.values(node.args[0]), dtype=torch.int64)
+            )
+            wanted = torch.sym_ite(declared, 1, 0) if isinstance(declared, torch.SymBool) else declared
+            shown = function.sizes.spell(expression(declared))
+            aten._assert_scalar.default(actual == wanted, f"a number that is known only at run time must be {shown}")
+
+
+def _check_squeeze(function: Function, node: Any) -> None:
+    shape = value_of(node.args[0]).shape
+    axes = arguments(node).get("dim", range(len(shape)))
+    for axis in ([axes] if isinstance(axes, int) else axes) if shape else ():
+        if free_unbacked_symbols(shape[axis]):
+            _check(function, node, shape[axis] != 1, "squeeze was traced for a run-time size other than 1")
+
+
+def _check_divisors(function: Function, node: Node) -> None:
+    """Dividing by zero on the host would end the process."""
+    numbers = [each for each in pytree.tree_leaves((node.args, node.kwargs)) if isinstance(each, SYMBOLIC)]
+    for number in numbers:
+        for division in sympy.postorder_traversal(expression(number)):
+            if isinstance(division, FloorDiv | PythonMod | Mod) and not division.args[1].is_number:
+                nonzero = number.node.shape_env.create_symboolnode(sympy.Ne(division.args[1], 0))
+                if expression(nonzero) is not sympy.true:
+                    _check(function, node, nonzero, "an integer is divided by zero", always=True)
 
 
 def _restate(function: Function, node: Any, lengths: dict[Any, Any], offsets: set[sympy.Symbol]) -> None:
@@ -89,8 +131,8 @@ def _check_result(function: Function, node: Node, defined: set[sympy.Symbol]) ->
         recorder.replaced.append(node)
 
 
-def _check(function: Function, before: Node, condition: Any, message: str) -> Node | None:
-    if statically_known_true(condition):
+def _check(function: Function, before: Node, condition: Any, message: str, *, always: bool = False) -> Node | None:
+    if not always and statically_known_true(condition):
         return None
     with function.graph.inserting_before(before):
         check: Node = function.graph.call_function(aten._assert_scalar.default, (condition, message))
