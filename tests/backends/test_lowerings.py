@@ -166,3 +166,21 @@ def test_windows(deploy):
         return [x * window for window in windows]
 
     assert_same(deploy(Call(forward), torch.ones(7)), forward, torch.randn(7))
+
+
+@pytest.mark.parametrize("kind", [torch.nn.Conv2d, torch.nn.ConvTranspose2d])
+def test_a_grouped_convolution_of_one_image_of_any_size(deploy, kind):
+    model = kind(4, 8, 3, stride=2, padding=1, groups=2)
+    run = deploy(model, torch.ones(1, 4, 9, 8), dynamic_shapes=({2: AUTO, 3: AUTO},))
+    assert_same(run, model, torch.randn(1, 4, 6, 13))
+
+
+def test_long_computations_on_single_values(deploy):
+    def forward(x, flag, count):
+        y = x
+        for _ in range(40):
+            y = torch.where(y > 1, y / 2, y * y / 4 + 0.3)
+        return y, 0.9**x, flag.exp2(), x.lgamma(), torch.gcd(count, count + 6)
+
+    inputs = torch.tensor(3.0), torch.tensor(True), torch.tensor([21])
+    assert_same(deploy(Call(forward), *inputs), forward, *inputs)

@@ -29,6 +29,8 @@ ELEMENTWISE = (
         where"""
     )
 )
+_OVERLOADS = (getattr(packet, name) for packet in ELEMENTWISE for name in packet.overloads())
+ELEMENTWISE_OVERLOADS = [op for op in _OVERLOADS if torch.Tag.pointwise in op.tags]
 _SHARED = ELEMENTWISE | _named(
     """_to_copy amax amin any arange bmm cat constant_pad_nd convolution cumsum embedding expand flip full gather
     index_put index_select isnan mean mm permute prod repeat reshape scatter_reduce select slice slice_scatter sum

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from turbine_te.backends.rules.primitives import COMPARISONS, ELEMENTWISE, LOGICAL
+from turbine_te.backends.rules.primitives import COMPARISONS, ELEMENTWISE_OVERLOADS, LOGICAL
 from turbine_te.dynamo.decompositions.tools import example_of
 from turbine_te.dynamo.rewrite import Rules
 
@@ -23,8 +23,7 @@ _ON_BOOLEANS: dict[Any, Any] = {
 
 def rules(*, widen_halves: bool) -> Rules:
     """With `widen_halves`, half precision is computed in float32, as in eager."""
-    overloads = [getattr(packet, name) for packet in ELEMENTWISE for name in packet.overloads()]
-    table = {op: partial(_elementwise, widen_halves, op) for op in overloads if torch.Tag.pointwise in op.tags}
+    table = {op: partial(_elementwise, widen_halves, op) for op in ELEMENTWISE_OVERLOADS}
     wide_only = (aten.amax.default, aten.amin.default, aten.mm.default, aten.bmm.default)
     return {**table, **{op: partial(_on_wide_integers, op) for op in wide_only}, aten.cumsum.default: _running_sum}
 

@@ -26,6 +26,7 @@ def where_true(mask: Tensor) -> Tensor:
     return mask.reshape(-1).nonzero().reshape(-1)
 
 
+@own_indices
 def coordinates(flat: Tensor, shape: Sequence[int]) -> list[Tensor]:
     return [flat // math.prod(shape[axis + 1 :]) % size for axis, size in enumerate(shape)]
 

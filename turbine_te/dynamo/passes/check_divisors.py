@@ -1,12 +1,17 @@
 """Makes dividing integers by zero an error, as in eager. Left to the CPU, it would end the process."""
 
+from functools import partial
+from typing import Any
+
 import torch
+from torch import Tensor
 from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from turbine_te.dynamo.decompositions import Decompositions
 from turbine_te.dynamo.decompositions.tools import IN_RANGE, check
 from turbine_te.dynamo.program import Function
-from turbine_te.dynamo.rewrite import recording
+from turbine_te.dynamo.rewrite import rewrite
 
 aten = torch.ops.aten
 _DIVISIONS = (aten.div, aten.remainder, aten.fmod)
@@ -14,9 +19,19 @@ _DIVISIONS = (aten.div, aten.remainder, aten.fmod)
 
 def check_divisors(function: Function) -> None:
     for node in list(function.graph.nodes):
-        is_division = getattr(node.target, "overloadpacket", None) in _DIVISIONS and not node.meta.get(IN_RANGE)
-        if is_division and not node.meta["val"].is_floating_point() and isinstance(node.args[1], Node):
-            with recording(function, node, Decompositions()) as recorder:
-                divisor = recorder.values(node.args[1])
-                check(divisor != 0, "an integer is divided by zero")
-                node.update_arg(1, recorder.node_of(divisor + (divisor == 0)))
+        packet = getattr(node.target, "overloadpacket", None)
+        if packet in _DIVISIONS and not node.meta.get(IN_RANGE) and _may_divide_by_zero(node):
+            rewrite(function, node, partial(_checked, packet), Decompositions())
+
+
+def _may_divide_by_zero(node: Node) -> bool:
+    dtype, divisor = node.meta["val"].dtype, node.args[1]
+    if dtype.is_floating_point or dtype.is_complex:
+        return False
+    return isinstance(divisor, Node) or not statically_known_true(divisor != 0)
+
+
+def _checked(divide: Any, x: Tensor, divisor: Any, **options: Any) -> Any:
+    divisor = divisor if isinstance(divisor, Tensor) else torch.full((), divisor)
+    check(divisor != 0, "an integer is divided by zero")
+    return divide(x, divisor + (divisor == 0), **options)

@@ -2,7 +2,16 @@
 
 from functools import cache
 
-from turbine_te.backends.iree.lowerings import casts, doubles, elementwise, indexing, products, reductions, sorting
+from turbine_te.backends.iree.lowerings import (
+    casts,
+    chains,
+    doubles,
+    elementwise,
+    indexing,
+    products,
+    reductions,
+    sorting,
+)
 from turbine_te.backends.rules import pooling, powers, promotion, search
 from turbine_te.dynamo.decompositions import Decompositions
 from turbine_te.ops.registry import BODIES
@@ -10,5 +19,5 @@ from turbine_te.ops.registry import BODIES
 
 @cache
 def lowerings() -> Decompositions:
-    families = (powers, doubles, casts, elementwise, indexing, pooling, products, reductions, search, sorting)
+    families = (chains, powers, doubles, casts, elementwise, indexing, pooling, products, reductions, search, sorting)
     return Decompositions(BODIES, promotion.rules(widen_halves=True), *(family.RULES for family in families))

@@ -9,7 +9,10 @@ from torch import Tensor
 
 from turbine_te.backends.iree.lowerings.casts import in_float32
 from turbine_te.backends.rules.promotion import HALVES
+from turbine_te.dynamo.decompositions.convolutions import as_product
+from turbine_te.dynamo.decompositions.tools import is_one
 from turbine_te.dynamo.rewrite import Rules, as_is
+from turbine_te.dynamo.sizes import static
 
 aten = torch.ops.aten
 
@@ -25,6 +28,16 @@ def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
 
 def _mm(left: Tensor, right: Tensor) -> Any:
     return in_float32(torch.mm, left, right) if left.dtype in HALVES else as_is(aten.mm.default, left, right)
+
+
+def _convolution(x: Tensor, weight: Tensor, *settings: Any) -> Any:
+    """IREE cannot compile groups of several channels on a single input of dynamic size."""
+    if x.dtype in HALVES:
+        return in_float32(aten.convolution.default, x, weight, *settings)
+    groups, is_dynamic = settings[-1], any(static(size) is None for size in x.shape)
+    is_depthwise = static(weight.shape[0]) == static(groups) and is_one(weight.shape[1])
+    fails = is_dynamic and is_one(x.shape[0]) and not (is_one(groups) or is_depthwise)
+    return as_product(x, weight, *settings) if fails else NotImplemented
 
 
 def _attention(
@@ -50,7 +63,8 @@ def _attention(
 
 
 RULES: Rules = {
-    **{op: partial(in_float32, op) for op in (aten.bmm.default, aten.convolution.default)},
+    aten.bmm.default: partial(in_float32, aten.bmm.default),
+    aten.convolution.default: _convolution,
     aten.mm.default: _mm,
     aten.linear.default: _linear,
     aten.scaled_dot_product_attention.default: _attention,
