@@ -25,7 +25,8 @@ def rules(*, widen_halves: bool) -> Rules:
     """With `widen_halves`, half precision is computed in float32, as in eager."""
     table = {op: partial(_elementwise, widen_halves, op) for op in ELEMENTWISE_OVERLOADS}
     wide_only = (aten.amax.default, aten.amin.default, aten.mm.default, aten.bmm.default)
-    return {**table, **{op: partial(_on_wide_integers, op) for op in wide_only}, aten.cumsum.default: _running_sum}
+    table |= {op: partial(_on_wide_integers, op) for op in wide_only}
+    return {**table, aten.cumsum.default: _running_sum, aten.index_put.default: _accumulate_booleans}
 
 
 def _elementwise(widen_halves: bool, op: Any, *args: Any, **kwargs: Any) -> Any:
@@ -67,6 +68,11 @@ def _on_wide_integers(op: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
     if x.dtype not in _NARROW_INTEGERS:
         return NotImplemented
     return op(*(each.int() if isinstance(each, Tensor) else each for each in (x, *args)), **kwargs).to(x.dtype)
+
+
+def _accumulate_booleans(x: Tensor, indices: Any, values: Tensor, accumulate: bool = False) -> Any:
+    is_sum = accumulate and x.dtype == torch.bool
+    return aten.index_put(x.int(), indices, values.int(), True) > 0 if is_sum else NotImplemented
 
 
 def _running_sum(x: Tensor, dim: int, *, dtype: torch.dtype | None = None) -> Any:

@@ -25,7 +25,8 @@ def check_divisors(function: Function) -> None:
 
 
 def _may_divide_by_zero(node: Node) -> bool:
-    dtype, divisor = node.meta["val"].dtype, node.args[1]
+    dtype = node.meta["val"].dtype
+    divisor: Any = node.args[1]
     if dtype.is_floating_point or dtype.is_complex:
         return False
     return isinstance(divisor, Node) or not statically_known_true(divisor != 0)
