@@ -34,6 +34,8 @@ def _elementwise(widen_halves: bool, op: Any, *args: Any, **kwargs: Any) -> Any:
     if packet in LOGICAL:
         return NotImplemented if all(each.dtype == torch.bool for each in args) else op(*(x.bool() for x in args))
     conditions, operands = (args[:1], args[1:]) if packet is aten.where else ((), args)
+    if all(isinstance(each, Tensor) and each.dtype == torch.float32 for each in operands):
+        return NotImplemented
     result_type = example_of(op, *args, **kwargs).dtype
     dtype = torch.result_type(operands[0], operands[-1]) if packet in COMPARISONS else result_type
     tensors = [each for each in operands if isinstance(each, Tensor)]

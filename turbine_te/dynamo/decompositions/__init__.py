@@ -7,6 +7,7 @@ import torch
 from torch._ops import OpOverload
 
 from turbine_te.dynamo.decompositions import (
+    constants,
     convolutions,
     counting,
     elementwise,
@@ -20,6 +21,7 @@ from turbine_te.dynamo.decompositions import (
     resampling,
     scans,
     scatters,
+    slices,
     sorting,
     special,
     stock,
@@ -42,8 +44,8 @@ KEPT_WHOLE = (
 )
 _NEVER_DECOMPOSED = (aten.item.default, aten._assert_async.msg)
 _FAMILIES = (
-    *(convolutions, counting, elementwise, factorizations, indexing, masks, matrices, pooling, products),
-    *(reductions, resampling, scans, scatters, sorting, special, views),
+    *(constants, convolutions, counting, elementwise, factorizations, indexing, masks, matrices),
+    *(pooling, products, reductions, resampling, scans, scatters, slices, sorting, special, views),
 )
 
 

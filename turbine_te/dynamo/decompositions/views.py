@@ -1,13 +1,13 @@
-"""Views, copies, padding and constants."""
+"""Views, copies and padding."""
 
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, guard_or_false, statically_known_true
+from torch.fx.experimental.symbolic_shapes import guard_or_false, statically_known_true
 
-from turbine_te.dynamo.decompositions.tools import example_of, own_indices, positions, read_size, trailing
+from turbine_te.dynamo.decompositions.tools import own_indices, positions, trailing
 from turbine_te.dynamo.rewrite import Rules
 from turbine_te.dynamo.sizes import static
 
@@ -24,11 +24,6 @@ def _copy(target: Tensor, source: Any, non_blocking: bool = False) -> Tensor:
     if not isinstance(source, Tensor):
         return torch.full_like(target, source)
     return source.to(target.dtype).reshape(source.shape[max(0, source.ndim - target.ndim) :]).expand(target.shape)
-
-
-def _split(x: Tensor, sizes: Sequence[int], dim: int = 0) -> list[Tensor]:
-    starts = [sum(sizes[:index]) for index in range(len(sizes))]
-    return [aten.slice.Tensor(x, dim, start, start + size) for start, size in zip(starts, sizes, strict=True)]
 
 
 def _concatenate(tensors: Sequence[Tensor], dim: int = 0) -> Any:
@@ -101,47 +96,6 @@ def _as_strided_scatter(
     return x.reshape(-1).scatter(0, _storage_positions(x, size, stride, storage_offset), source.reshape(-1)).view_as(x)
 
 
-def _select_scatter(x: Tensor, source: Tensor, dim: int, index: int) -> Tensor:
-    if statically_known_true(index >= 0) and statically_known_true(index < x.shape[dim]):
-        return x.slice_scatter(source.unsqueeze(dim), dim, index, index + 1)
-    if static(index) is not None:  # tracing has made it a condition on the sizes that this one is in range
-        start = index if index >= 0 else index + x.shape[dim]
-        return x.slice_scatter(source.unsqueeze(dim), dim, start, start + 1)
-    return aten.index_put(x, [*[None] * (dim % x.ndim), torch.full((1,), index)], source.unsqueeze(dim))  # type: ignore[no-any-return]
-
-
-def _select(x: Tensor, dim: int, index: int) -> Any:
-    """An index that is known only at run time may be negative, or out of range."""
-    if static(index) is not None or (statically_known_true(index >= 0) and statically_known_true(index < x.shape[dim])):
-        return NotImplemented
-    return aten.index(x, [*[None] * (dim % x.ndim), torch.full((1,), index)]).squeeze(dim)
-
-
-@own_indices
-def _slice(x: Tensor, dim: int = 0, start: Any = None, end: Any = None, step: int = 1) -> Any:
-    """Where tracing cannot tell a slice's length it makes one up, and may go on to assume what that is."""
-    known = set(free_unbacked_symbols((x.shape[dim], 0 if start is None else start, 0 if end is None else end)))
-    if not known or known.issuperset(
-        free_unbacked_symbols(example_of(aten.slice.Tensor, x, dim, start, end, step).shape[dim])
-    ):
-        return NotImplemented
-    first, last = (
-        torch.full((), each) for each in (0 if start is None else start, x.shape[dim] if end is None else end)
-    )
-    first, last = (torch.where(each < 0, each + x.shape[dim], each).clamp(0, x.shape[dim]) for each in (first, last))
-    return x.index_select(dim, first + torch.arange(read_size(((last - first).clamp(min=0) + step - 1) // step)) * step)
-
-
-def _narrow(x: Tensor, dim: int, start: Any, length: int) -> Any:
-    """A slice would be cut short where this is an error."""
-    if not isinstance(start, Tensor):
-        is_inside = statically_known_true(start >= 0) and statically_known_true(start + length <= x.shape[dim])
-        if is_inside or not free_unbacked_symbols((start, length)):
-            return NotImplemented
-        start = torch.full((), start)
-    return x.index_select(dim, torch.where(start < 0, start + x.shape[dim], start) + torch.arange(length))
-
-
 def _pad(x: Tensor, pad: Sequence[int], mode: str = "constant", value: float | None = None) -> Any:
     return _pad_circular(x, pad) if mode == "circular" else NotImplemented
 
@@ -167,52 +121,21 @@ def _pad_constant(x: Tensor, pad: Sequence[int], value: Any = 0) -> Any:
     return x
 
 
-def _literal(value: Tensor) -> Any:
-    """Definitions of ops make small tensors of Python numbers."""
-    if isinstance(value, torch._subclasses.FakeTensor):
-        return NotImplemented
-    with torch.utils._python_dispatch._disable_current_modes():
-        numbers = value.reshape(-1).tolist()
-    parts = [torch.full((1,), number, dtype=value.dtype) for number in numbers]
-    return torch.cat(parts).reshape(value.shape) if parts else torch.zeros(value.shape, dtype=value.dtype)
-
-
-def _zeros(size: Sequence[int], *_layout: Any, dtype: torch.dtype | None = None, **_placement: Any) -> Tensor:
-    return torch.zeros(size, dtype=dtype)
-
-
-def _full_like(x: Tensor, value: Any, *, dtype: torch.dtype | None = None, **_placement: Any) -> Tensor:
-    return torch.full(x.shape, value, dtype=dtype or x.dtype)
-
-
 RULES: Rules = {
     **dict.fromkeys((aten.view.default, aten.reshape.default, aten._unsafe_view.default), torch.reshape),
     **dict.fromkeys((aten.squeeze.default, aten.squeeze.dim, aten.squeeze.dims), _squeeze),
-    **dict.fromkeys((aten.empty.memory_format, aten.empty_permuted.default, aten.empty_strided.default), _zeros),
     **dict.fromkeys((aten.as_strided.default, aten.as_strided_copy.default), _as_strided),
     **dict.fromkeys((aten.unfold.default, aten.unfold_copy.default), _unfold),
     aten.detach_copy.default: torch.clone,
-    aten.select_copy.int: torch.select,
-    aten.slice_copy.Tensor: aten.slice.Tensor,
-    aten.split_copy.Tensor: aten.split.Tensor,
     aten.view_copy.default: torch.reshape,
     aten.copy.default: _copy,
     aten.cat.default: _concatenate,
     aten.roll.default: _roll,
     aten.flip.default: lambda x, dims: NotImplemented if x.ndim and dims else x,
-    aten.split_with_sizes.default: _split,
     aten.diagonal.default: _diagonal,
     aten.diagonal_scatter.default: _diagonal_scatter,
     aten.as_strided_scatter.default: _as_strided_scatter,
-    aten.slice.Tensor: _slice,
-    aten.narrow.default: _narrow,
-    aten.select.int: _select,
-    aten.select_scatter.default: _select_scatter,
     aten.pad.default: _pad,
     aten._pad_circular.default: _pad_circular,
     aten.constant_pad_nd.default: _pad_constant,
-    aten.lift_fresh.default: _literal,
-    aten.full_like.default: _full_like,
-    aten.fill.Scalar: _full_like,
-    aten.scalar_tensor.default: lambda value, dtype=None, **_: torch.full((), value, dtype=dtype or torch.float32),
 }
