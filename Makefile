@@ -3,6 +3,8 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 # The oldest torch that pyproject.toml allows, so that the minimum is what gets tested.
 TORCH ?= torch==2.13.0
+# What that torch's own CUDA build installs.
+TRITON ?= triton==3.7.1
 ARGS ?= bert-base
 
 .PHONY: demo test lint bench
@@ -25,5 +27,5 @@ bench: $(VENV)/installed
 
 $(VENV)/installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet '$(TORCH)' --editable '.[test]'
+	$(BIN)/pip install --quiet '$(TORCH)' '$(TRITON); sys_platform == "linux"' --editable '.[test]'
 	touch $@

@@ -14,7 +14,7 @@ from iree.runtime._binding import create_hal_driver
 from turbine_te.backends.iree.compiler import compile_module
 from turbine_te.backends.iree.targets import resolve_target
 from turbine_te.kernels.cpu.builder import Builder
-from turbine_te.kernels.cpu.kernel import Kernel
+from turbine_te.kernels.cpu.kernel import CpuKernel
 from turbine_te.kernels.cpu.tile import multiply_tile
 
 _WORKGROUPS = 256
@@ -30,7 +30,7 @@ class Limits:
 
 
 @dataclass(frozen=True)
-class _Probe(Kernel):
+class _Probe(CpuKernel):
     name: ClassVar[str] = "probe"
     element: str | None  # of a product's operands; None only reads
 
@@ -68,7 +68,7 @@ def measure_limits(threads: int, target_name: str, folder: Path) -> Limits:
 
     def seconds(element: str | None) -> float:
         source, result = f"tensor<{_ELEMENTS}xf32>", f"tensor<{_WORKGROUPS * 16}xf32>"
-        text = f"""{_Probe(target.isa, element).render("probe")}
+        text = f"""{_Probe(target.processor, element).render("probe")}
 util.func public @main(%x: {source}) -> {result} {{
   %count = arith.constant {_WORKGROUPS} : index
   %y = flow.dispatch @probe::@probe[%count](%x) : ({source}) -> {result}
@@ -84,7 +84,7 @@ util.func public @main(%x: {source}) -> {result} {{
             times.append(time.perf_counter() - start)
         return min(times)
 
-    isa = target.isa
+    isa = target.processor
     operations = 2 * _WORKGROUPS * _STEPS * isa.tile_rows * isa.tile_vectors * isa.lanes
     float32 = operations / seconds("f32")
     return Limits(float32, 2 * operations / seconds("i32") if isa.bf16_dot else float32, 4 * _ELEMENTS / seconds(None))

@@ -14,8 +14,16 @@ from iree.compiler.api import Output, Session
 from iree.compiler.passmanager import PassManager
 
 from turbine_te.backends.iree.compiler import compile_module, diagnosed
+from turbine_te.backends.iree.cuda import compile_for_gpu
 from turbine_te.backends.iree.module import BuiltModule, build_module
-from turbine_te.backends.iree.targets import CPU_FLAG, FEATURES_FLAG, Target, resolve_target
+from turbine_te.backends.iree.targets import (
+    CPU_FLAG,
+    FEATURES_FLAG,
+    CpuTarget,
+    is_gpu_target,
+    resolve_gpu_target,
+    resolve_target,
+)
 from turbine_te.dynamo.program import Program
 from turbine_te.errors import UsageError
 from turbine_te.runtime import arrays
@@ -90,7 +98,8 @@ class ExportOutput:
         Args:
             save_to: A path; with external parameters, an `.irpa` file is written beside it. Or a compiler `Output`
                 to write to. Or None, to get an `Output` in memory.
-            target: `host`, `x86-64-v3`, `x86-64-v4`, `x86-64-v4-bf16`, `aarch64`, or an LLVM CPU name.
+            target: `host`, `x86-64-v3`, `x86-64-v4`, `x86-64-v4-bf16`, `aarch64`, or an LLVM CPU name. For a GPU,
+                `cuda:sm_80`, `cuda:sm_89` or `cuda:sm_90`, which also chooses the back end.
             target_backends: IREE's back ends; None leaves the choice to the flags of `session`. Only `llvm-cpu`
                 alone gets tuned kernels.
         """
@@ -148,6 +157,9 @@ class ExportOutput:
     def _compile(self, path: Path, target_name: str, backends: str | Sequence[str] | None) -> None:
         user_flags = list(self.session.get_flags(non_default_only=True)) if "session" in vars(self) else []
         names = backends.split(",") if isinstance(backends, str) else list(backends or ())
+        if is_gpu_target(target_name):
+            self._compile_for_gpu(path, target_name, names, user_flags)
+            return
         if "llvm-cpu" in names:
             target = _target(target_name, user_flags)
             user_flags = [flag for flag in user_flags if flag.partition("=")[0] not in (CPU_FLAG, FEATURES_FLAG)]
@@ -161,6 +173,16 @@ class ExportOutput:
             built = self._portable
         compile_module(built.module.operation, path, flags, built.origins)
 
+    def _compile_for_gpu(self, path: Path, target_name: str, backends: list[str], user_flags: list[str]) -> None:
+        if backends not in ([], ["cuda"], ["llvm-cpu"]):  # the last is the default
+            raise UsageError(f"target={target_name!r} conflicts with target_backends={backends}")
+        if self._is_changed():
+            raise UsageError(
+                f"mlir_module was changed, and target={target_name!r} builds a module of its own",
+                remedy='pass target_backends="cuda" alone, for IREE\'s own code',
+            )
+        compile_for_gpu(self.program, resolve_gpu_target(target_name), path, user_flags)
+
 
 def phase_of(phase: str | None) -> str:
     name = str(phase or "import").lower().replace("-", "_")
@@ -169,7 +191,7 @@ def phase_of(phase: str | None) -> str:
     return name
 
 
-def _target(name: str, user_flags: Sequence[str]) -> Target:
+def _target(name: str, user_flags: Sequence[str]) -> CpuTarget:
     """iree-turbine's users name their CPU by a flag of the session."""
     if not isinstance(name, str) or not name:
         raise UsageError(f"target must be the name of a CPU, but got {name!r}")

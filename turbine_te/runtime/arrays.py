@@ -2,6 +2,7 @@
 
 import sys
 from functools import cache
+from types import SimpleNamespace
 from typing import Any
 
 import ml_dtypes
@@ -50,3 +51,12 @@ def as_bytes(array: Array) -> Array:
 def _integer_stand_in(name: str) -> str | None:
     """For a type that torch cannot hand to NumPy, an integer type of the same width."""
     return f"int{8 * numpy_dtype(name).itemsize}" if hasattr(ml_dtypes, name) else None
+
+
+def footprint(value: Any) -> Any:
+    """For a tensor on a GPU, an array with its address and strides. It shows overlaps, and must not be read."""
+    if not is_torch_tensor(value) or not value.numel():
+        return np.empty(0) if is_torch_tensor(value) else value
+    strides = tuple(stride * value.itemsize for stride in value.stride())
+    layout = {"data": (value.data_ptr(), False), "shape": tuple(value.shape), "strides": strides}
+    return np.asarray(SimpleNamespace(__array_interface__={"version": 3, "typestr": f"|V{value.itemsize}", **layout}))

@@ -12,6 +12,7 @@ from turbine_te.errors import ArtifactError
 FORMAT_VERSION = 2
 MANIFEST_KEY = "turbine_te.manifest"
 RESET_FUNCTION = "turbine_te$reset"  # every module has it, so its attributes also carry the manifest
+ADDRESS_FUNCTION = "turbine_te$address"  # of a GPU module: given 1, returns the address of its own result
 PARAMETER_SCOPE = "model"
 NEXT_SUFFIX = ".next"  # names the ONNX output that holds the new value of an input
 # A failed check's message stands between these, inside whatever the engine adds to it.
@@ -100,6 +101,7 @@ class Manifest:
     kernels: dict[str, int] = field(default_factory=dict)  # calls of each kind of tuned kernel
     runtime: str = "iree"
     folded: list[str] = field(default_factory=list)  # external parameters that an ONNX file holds in another form
+    gpu: str | None = None  # the architecture, such as sm_90, of a module that runs on CUDA
 
     def to_json(self) -> str:
         return json.dumps({"version": FORMAT_VERSION, **asdict(self)}, separators=(",", ":"))

@@ -26,7 +26,7 @@ def load(path: _File, params: _File | Mapping[str, _File] | None = None, threads
         path: An `.onnx` file, or a `.vmfb` file. That is native code: load only what you would run as a program.
         params: An `.irpa` or `.safetensors` file, for a module with external parameters, or a dict of them by scope.
             By default they come from the file beside it.
-        threads: How many cores to use. By default, all that the process is allowed.
+        threads: How many cores to use. By default, all that the process is allowed. A GPU module needs none.
     """
     if threads is None:
         threads = min(machine.allowed_cores(), MAX_THREADS)
@@ -95,12 +95,14 @@ class _Caller:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         general = self._entry.variants[0]
         given = structure.flatten_call(self._entry.arguments, args, kwargs)
-        values = [_checked(spec, given[spec.name]) for spec in general.inputs]
+        values = [_checked(spec, given[spec.name], self._session.manifest.gpu) for spec in general.inputs]
         use_torch = any(map(arrays.is_torch_tensor, given.values())) if self._takes_tensors else "torch" in sys.modules
         variant, results = self._run(values)
         if use_torch:
             pairs = zip(variant.outputs, results, strict=True)
-            results = [value if spec.shape is None else arrays.to_torch(value, spec.dtype) for spec, value in pairs]
+            results = [
+                arrays.to_torch(each, spec.dtype) if isinstance(each, np.ndarray) else each for spec, each in pairs
+            ]
         return structure.unflatten(variant.result, iter(results), with_classes=use_torch)
 
     def _run(self, values: Sequence[Any]) -> tuple[Variant, list[Any]]:
@@ -121,21 +123,24 @@ class _Caller:
         raise InputError(f"{refusal}; got {got}")
 
 
-def _checked(spec: ValueSpec, value: Any) -> Any:
-    """An argument as an array or a number, once its type, rank and fixed sizes are as exported."""
+def _checked(spec: ValueSpec, value: Any, gpu: str | None) -> Any:
+    """An argument as an array, a CUDA tensor or a number, once its type, rank and fixed sizes are as exported."""
     if spec.shape is None:
         return _checked_number(spec, value)
     if arrays.is_torch_tensor(value):
-        if not value.is_cpu or value.is_nested or arrays.dtype_name(value.layout) != "strided":
-            raise InputError(f"argument '{spec.name}' must be a dense CPU tensor, but got a {value.type()}")
-        value = arrays.from_torch(value)
+        is_placed = value.is_cpu or (gpu and value.is_cuda)
+        if not is_placed or value.is_nested or arrays.dtype_name(value.layout) != "strided":
+            place = "CPU or CUDA" if gpu else "CPU"
+            raise InputError(f"argument '{spec.name}' must be a dense {place} tensor, but got a {value.type()}")
+        value = arrays.from_torch(value) if value.is_cpu else value
     elif isinstance(value, np.ndarray | np.generic):
         value = np.asarray(value)
     else:
         shown = "None" if value is None else f"a {type(value).__name__}"
         raise InputError(f"argument '{spec.name}' must be a torch tensor or a NumPy array, but got {shown}")
-    if value.dtype != arrays.numpy_dtype(spec.dtype):
-        raise InputError(f"argument '{spec.name}' must have dtype {spec.dtype}, but got {value.dtype}")
+    dtype = value.dtype if isinstance(value, np.ndarray) else arrays.dtype_name(value.dtype)
+    if dtype != (arrays.numpy_dtype(spec.dtype) if isinstance(value, np.ndarray) else spec.dtype):
+        raise InputError(f"argument '{spec.name}' must have dtype {spec.dtype}, but got {dtype}")
     if not _fits(spec, value):
         shape = f"[{', '.join(map(str, spec.shape))}]"
         expected = f"shape {shape}" if value.ndim == len(spec.shape) else f"rank {len(spec.shape)}, with shape {shape}"
@@ -165,12 +170,12 @@ def _fits(spec: ValueSpec, value: Any) -> bool:
 
 def _check_mutable(variant: Variant, values: Sequence[Any]) -> None:
     for index in variant.mutated_inputs:
-        array, name = values[index], variant.inputs[index].name
+        array, name = arrays.footprint(values[index]), variant.inputs[index].name
         repeats = any(stride == 0 and size > 1 for stride, size in zip(array.strides, array.shape, strict=True))
         if not array.flags.writeable or (repeats and array.size):
             raise InputError(f"the model writes to argument '{name}', which is read-only or broadcast")
         for other, value in enumerate(values):
-            if other != index and np.shares_memory(array, value):
+            if other != index and np.shares_memory(array, arrays.footprint(value)):
                 raise InputError(
                     f"the model writes to argument '{name}', which shares memory with '{variant.inputs[other].name}'",
                     remedy="pass a copy of one of them",

@@ -39,7 +39,7 @@ from turbine_te.dynamo.program import STORED, Function
 from turbine_te.dynamo.regions import CONTROL_FLOW
 from turbine_te.dynamo.sizes import SYMBOLIC, expression, static
 from turbine_te.errors import ExportError
-from turbine_te.kernels.cpu.kernel import Kernel
+from turbine_te.kernels.kernel import Kernel
 from turbine_te.ops.iree import TRACE
 from turbine_te.runtime.manifest import END_OF_CHECK, SIZE_CHECK, VALUE_CHECK
 
@@ -141,6 +141,11 @@ class FunctionImporter(GraphNodeImporter):  # type: ignore[misc]
             sources[symbol] = partial(self._scalars, dimension.value)
         for requirement in function.sizes.requirements():
             cf.assert_(self._scalars(requirement.condition), SIZE_CHECK + requirement.message + END_OF_CHECK)
+        # Checked here, since a check between two dispatches would make the host wait for the first.
+        calls = [node.args for node in function.graph.find_nodes(op="call_function", target=call_kernel)]
+        narrowed = [expression(size) for kernel, _, sizes, _ in calls if kernel.size_type == "i32" for size in sizes]
+        for size in dict.fromkeys(size for size in narrowed if size.free_symbols <= sources.keys()):
+            cf.assert_(self._scalars(size < 2**31), f"{SIZE_CHECK}a GPU kernel takes under 2**31 rows{END_OF_CHECK}")
 
     def _import(self, node: Node, location: ir.Location) -> None:
         node.meta.pop("tensor_meta", None)
@@ -234,13 +239,17 @@ class FunctionImporter(GraphNodeImporter):  # type: ignore[misc]
 
     def _call_kernel(self, node: Node, kernel: Kernel, workgroups: Any, sizes: Any, operands: Sequence[Node]) -> None:
         results, symbol = node.meta["val"], self._kernels[kernel]
+        narrow = "arith.index_cast" if kernel.size_type == "index" else "arith.trunci"
+        tied = [len(sizes) + len(operands) - 1 if kernel.overwrites_last_operand else -1, *[-1] * (len(results) - 1)]
         dispatch = flow.DispatchOp(
             [self._type(result) for result in results],
             [self._scalars.index(expression(workgroups))],
             ir.ArrayAttr.get([ir.SymbolRefAttr.get([symbol, symbol])]),
-            [*(self._scalars.index(expression(size)) for size in sizes), *map(self._builtin, operands)],
+            [create(narrow, kernel.size_type, self._scalars(expression(size))) for size in sizes]
+            + [self._builtin(operand) for operand in operands],
             [size for operand in operands for size in self._dims(value_of(operand))],
             [size for result in results for size in self._dims(result)],
+            tied_operands=ir.ArrayAttr.get([ir.IntegerAttr.get(ir.IndexType.get(), index) for index in tied]),
         )
         self._bind_results(node, dispatch.operation.results)
 

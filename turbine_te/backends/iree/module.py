@@ -47,7 +47,7 @@ def build_module(program: Program, target: Target | None, context: ir.Context) -
         choose_overrides(function, "mlir")
     if target:
         for function in program.functions:
-            use_kernels(function, target.isa)
+            use_kernels(function, target.processor)
     prepare, prepared, _ = fold_constants(program)
     outermost = [*program.variants, *([prepare] if prepared else [])]
     functions = [function for each in outermost for function in each.with_regions]
@@ -65,7 +65,7 @@ def build_module(program: Program, target: Target | None, context: ir.Context) -
     manifest = describe(program, {node.meta[STORED] for node in prepare.stored})
     manifest.kernels = dict(Counter(kernel.name for kernel in calls))
     if target:
-        manifest.architecture, manifest.cpu_features = target.architecture, list(target.features)
+        target.describe(manifest)
 
     examples = {node.meta[STORED]: node.meta["val"] for function in functions for node in function.stored}
     if not target:  # people read this module, and look for the globals that they declared

@@ -1,5 +1,6 @@
-"""The CPUs that a module can be compiled for."""
+"""The CPUs and GPUs that a module can be compiled for."""
 
+import importlib.util
 import re
 from dataclasses import dataclass
 from functools import cache
@@ -7,7 +8,9 @@ from functools import cache
 from turbine_te.backends.iree.compiler import run_compiler
 from turbine_te.errors import UsageError
 from turbine_te.kernels.cpu.isa import Isa, select_isa
+from turbine_te.kernels.cuda.gpu import GPUS, Gpu
 from turbine_te.runtime import machine
+from turbine_te.runtime.manifest import Manifest
 
 CPU_FLAG, FEATURES_FLAG = "--iree-llvmcpu-target-cpu", "--iree-llvmcpu-target-cpu-features"
 # Each name's architecture, LLVM CPU and further features.
@@ -24,18 +27,52 @@ _UNDETECTABLE = re.compile(
 
 
 @dataclass(frozen=True)
-class Target:
+class CpuTarget:
     architecture: str
     features: tuple[str, ...]  # as LLVM names them
     flags: tuple[str, ...]
 
     @property
-    def isa(self) -> Isa:
+    def processor(self) -> Isa:
         return select_isa(self.features)
+
+    def describe(self, manifest: Manifest) -> None:
+        manifest.architecture, manifest.cpu_features = self.architecture, list(self.features)
+
+
+@dataclass(frozen=True)
+class GpuTarget:
+    processor: Gpu
+    flags = (
+        "--iree-hal-target-backends=cuda",
+        "--iree-cuda-target=sm_80",  # IREE's own code generator knows no sm_90, and its PTX runs on any later GPU
+        "--iree-stream-resource-memory-model=discrete",
+        "--iree-stream-resource-min-offset-alignment=128",  # for the descriptors of Hopper's asynchronous copies
+    )
+
+    def describe(self, manifest: Manifest) -> None:
+        manifest.gpu = self.processor.name
+
+
+Target = CpuTarget | GpuTarget
+
+
+def is_gpu_target(name: object) -> bool:
+    return isinstance(name, str) and name.partition(":")[0] == "cuda"
+
+
+def resolve_gpu_target(name: str) -> GpuTarget:
+    gpu = GPUS.get(name.partition(":")[2])
+    if gpu is None:
+        names = ", ".join(f"cuda:{each}" for each in GPUS)
+        raise UsageError(f"unknown target {name!r}", remedy=f"use one of {names}; the first two also run on later GPUs")
+    if importlib.util.find_spec("triton") is None:
+        raise UsageError(f"compiling for {name} needs Triton", remedy="install turbine-te[cuda]")
+    return GpuTarget(gpu)
 
 
 @cache
-def resolve_target(name: str, features: str = "") -> Target:
+def resolve_target(name: str, features: str = "") -> CpuTarget:
     """Asks the compiler which features a target has. An LLVM CPU name is looked up in each architecture."""
     host = machine.architecture()
     architectures = [host] if name == "host" else dict.fromkeys((host, "x86_64", "aarch64"))
@@ -50,8 +87,8 @@ def resolve_target(name: str, features: str = "") -> Target:
             switches = {each: on and not _UNDETECTABLE.fullmatch(each) for each, on in switches.items()}
             listed = ",".join(("+" if on else "-") + each for each, on in switches.items())
             enabled = tuple(each for each, on in switches.items() if on)
-            return Target(architecture, enabled, _flags(architecture, found[1], listed))
-    remedy = f"use host, {', '.join(_NAMED)}, or an LLVM CPU name such as znver4"
+            return CpuTarget(architecture, enabled, _flags(architecture, found[1], listed))
+    remedy = f"use host, {', '.join(_NAMED)}, an LLVM CPU name such as znver4, or a GPU such as cuda:sm_90"
     raise UsageError(f"unknown target {name!r}", remedy=remedy)
 
 

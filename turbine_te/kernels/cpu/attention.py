@@ -10,12 +10,12 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, ClassVar
 
-from turbine_te.kernels.cpu.builder import Buffer, Builder, Index, Value, ceil_div, minimum, round_up
+from turbine_te.kernels.cpu.builder import Buffer, Builder, Index, Value, minimum
 from turbine_te.kernels.cpu.functions import exp_of_negative
-from turbine_te.kernels.cpu.kernel import Kernel
+from turbine_te.kernels.cpu.kernel import CpuKernel
 from turbine_te.kernels.cpu.tile import multiply_tile, transpose
+from turbine_te.kernels.kernel import ceil_div, round_up
 
-MAX_DEPTH = 256  # the queries and their sums live on the stack
 _VECTORS = 2
 _KEY_BLOCK = 128
 
@@ -31,7 +31,7 @@ class Mask:
 
 
 @dataclass(frozen=True)
-class Attention(Kernel):
+class Attention(CpuKernel):
     """Operands: query, key and value as float32 `[batch, position, head, depth]`, then the mask if there is one.
 
     The result has the same layout. A query that sees no key yields zeros, as in torch.

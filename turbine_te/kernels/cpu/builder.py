@@ -9,7 +9,7 @@ from __future__ import annotations
 import struct
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias, Union, overload
+from typing import TypeAlias, Union
 
 from turbine_te.kernels.cpu.isa import Isa
 
@@ -303,19 +303,6 @@ def minimum(left: Index, right: Index) -> Index:
     if isinstance(left, Value):
         return left.at_most(right)
     return right.at_most(left) if isinstance(right, Value) else min(left, right)
-
-
-@overload
-def ceil_div(numerator: int, denominator: int) -> int: ...
-@overload
-def ceil_div(numerator: Index, denominator: Index) -> Index: ...
-def ceil_div(numerator: Index, denominator: Index) -> Index:
-    """Serves Python integers, kernel values and torch's symbolic sizes alike."""
-    return (numerator + (denominator - 1)) // denominator
-
-
-def round_up(number: Any, multiple: int) -> Any:
-    return ceil_div(number, multiple) * multiple
 
 
 def _literal(number: float, type: Type) -> str:

@@ -1,29 +1,21 @@
-"""A kernel's interface, and its rendering as an IREE executable."""
+"""A CPU kernel, and its rendering as an IREE executable."""
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from dataclasses import dataclass
-from typing import Any, ClassVar
 
 from turbine_te.kernels.cpu.builder import Builder
 from turbine_te.kernels.cpu.isa import Isa
+from turbine_te.kernels.kernel import Kernel
 
 # The stack of an IREE worker. Our kernels use at most 80 KiB of it.
 STACK_LIMIT = 128 * 1024
 
 
 @dataclass(frozen=True)
-class Kernel(ABC):
-    """Equal kernels share their code. A size field is None when it is known only at run time.
+class CpuKernel(Kernel):
+    """The function's arguments are the sizes, then the operands, then the results."""
 
-    The arguments are those sizes, then the operands, then the results.
-    """
-
-    name: ClassVar[str]
     isa: Isa
-
-    @abstractmethod
-    def workgroups(self, *sizes: Any) -> Any:
-        """How many independent pieces the work has, for sizes that may be symbolic."""
 
     @abstractmethod
     def emit(self, b: Builder) -> None:

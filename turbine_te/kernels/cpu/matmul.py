@@ -14,13 +14,13 @@ from typing import Any, ClassVar
 import torch
 
 from turbine_te.kernels.cpu import formats
-from turbine_te.kernels.cpu.builder import Builder, Index, Value, ceil_div, minimum, round_up
+from turbine_te.kernels.cpu.builder import Builder, Index, Value, minimum
 from turbine_te.kernels.cpu.functions import ACTIVATIONS, COMBINATIONS
-from turbine_te.kernels.cpu.kernel import Kernel
+from turbine_te.kernels.cpu.kernel import CpuKernel
 from turbine_te.kernels.cpu.panels import Panels
 from turbine_te.kernels.cpu.tile import Step, multiply_tile
+from turbine_te.kernels.kernel import ceil_div, round_up
 
-SCALE_BLOCKS = (16, 32, 64, 128)
 _CHUNK_BYTES = 16 * 1024
 _BLOCK_ROWS = 144
 _FEW_ROWS = 4
@@ -29,7 +29,7 @@ _STREAM_AHEAD_BYTES = 8192
 
 
 @dataclass(frozen=True)
-class Matmul(Kernel):
+class Matmul(CpuKernel):
     """`epilogue(x @ weight.T * x_scale * weight_scale + bias)`, summed in float32.
 
     Operands, each only if used: x as float32, or as bfloat16 of even depth if the panels are paired; the packed

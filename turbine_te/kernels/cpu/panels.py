@@ -6,8 +6,9 @@ import torch
 from torch.nn.functional import pad
 
 from turbine_te.kernels.cpu import formats
-from turbine_te.kernels.cpu.builder import Buffer, Index, Value, ceil_div
+from turbine_te.kernels.cpu.builder import Buffer, Index, Value
 from turbine_te.kernels.cpu.isa import Isa
+from turbine_te.kernels.kernel import ceil_div
 
 
 @dataclass(frozen=True)

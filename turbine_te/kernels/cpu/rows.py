@@ -1,15 +1,17 @@
-"""Work along each row of a matrix: a norm, FP8 quantization, or one after the other while the row is in cache."""
+"""Norms and quantization, in passes over a row that stays in cache."""
 
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 
 from turbine_te.kernels.cpu import formats
-from turbine_te.kernels.cpu.builder import Buffer, Builder, Index, Value, ceil_div, minimum
-from turbine_te.kernels.cpu.kernel import Kernel
+from turbine_te.kernels.cpu.builder import Buffer, Builder, Index, Value, minimum
+from turbine_te.kernels.cpu.kernel import CpuKernel
+from turbine_te.kernels.kernel import ceil_div
+from turbine_te.kernels.rows import Norm, Quantization, RowKernel
 from turbine_te.recipe import MIN_SCALE
 
 _WORKGROUP_ELEMENTS = 8192
@@ -17,40 +19,7 @@ _CHAINS = 4  # independent running totals, to hide the latency of each
 
 
 @dataclass(frozen=True)
-class Norm:
-    centered: bool  # layer norm subtracts the mean; RMS norm does not
-    eps: float
-    weight: bool
-    bias: bool
-
-
-@dataclass(frozen=True)
-class Quantization:
-    """Yields the FP8 codes' values in a wider type, which is how the product reads them."""
-
-    format: torch.dtype
-    dtype: torch.dtype
-    width: int  # of the result, whose rows may be padded with zeros
-    block: int  # the columns under one scale
-    dynamic: bool  # the scales are computed here, not given
-    power_of_two: bool = False
-    amax_bound: float | None = None
-
-
-@dataclass(frozen=True)
-class Rows(Kernel):
-    """Operands: x, then those of the norm's float32 weight and bias and of the given scales that are used.
-
-    Results: the normalized x, the quantized values and the computed scales, each if the kernel makes it.
-    """
-
-    name: ClassVar[str] = "rows"
-    rows: int | None
-    width: int
-    dtype: torch.dtype
-    norm: Norm | None = None
-    quantization: Quantization | None = None
-
+class Rows(RowKernel, CpuKernel):
     @property
     def block_rows(self) -> int:
         return max(1, _WORKGROUP_ELEMENTS // self.width)
@@ -61,8 +30,7 @@ class Rows(Kernel):
 
     def emit(self, b: Builder) -> None:
         norm, quantization, element = self.norm, self.quantization, formats.STORAGE[self.dtype]
-        rows = b.size(self.rows)
-        blocks = ceil_div(self.width, quantization.block) if quantization else 0
+        rows, blocks = b.size(self.rows), self.blocks
         x = b.buffer(element, rows * self.width)
         weight = b.buffer("f32", self.width) if norm and norm.weight else None
         bias = b.buffer("f32", self.width) if norm and norm.bias else None

@@ -1,51 +1,35 @@
-"""Calls of the attention kernel."""
+"""Finds the attention that a kernel can compute."""
+
+from dataclasses import dataclass
 
 import torch
 from torch.fx import Node
 
-from turbine_te.backends.iree.kernel_calls.call import FLOATS, calling, has_fixed_sizes, is_empty
+from turbine_te.backends.iree.kernel_calls.call import FLOATS, has_fixed_sizes, is_empty
 from turbine_te.dynamo.nodes import arguments, value_of
-from turbine_te.dynamo.program import Function
-from turbine_te.dynamo.sizes import SYMBOLIC, same_shape, static
-from turbine_te.kernels.cpu.attention import MAX_DEPTH, Attention, Mask
-from turbine_te.kernels.cpu.isa import Isa
+from turbine_te.dynamo.sizes import SYMBOLIC, same_shape
+from turbine_te.kernels.kernel import MAX_HEAD_DEPTH
 
 
-def replace_attention(function: Function, node: Node, isa: Isa) -> None:
+@dataclass(frozen=True)
+class AttentionCall:
+    operands: tuple[Node, Node, Node]  # query, key and value, of rank 3 or 4
+    mask: Node | None
+    scale: float
+    causal: bool
+
+
+def find_attention(node: Node) -> AttentionCall | None:
     given = arguments(node)
-    if not _applies(*value_of([given["query"], given["key"], given["value"]])) or isinstance(given["scale"], SYMBOLIC):
-        return
+    operands, scale = (given["query"], given["key"], given["value"]), given["scale"]
+    if not _applies(*value_of(operands)) or isinstance(scale, SYMBOLIC):
+        return None
     # An axis along which the mask was expanded need not be stored.
-    mask_node = given["attn_mask"]
-    while mask_node is not None and mask_node.target is torch.ops.aten.expand.default:
-        mask_node = mask_node.args[0]
-
-    with calling(function, node) as caller:
-        operands = caller.recorder.values([given["query"], given["key"], given["value"]])
-        query, key, value = (each[(None,) * (4 - each.ndim)].transpose(1, 2).float() for each in operands)
-        batch, queries, heads, depth = query.shape
-        _, keys, key_heads, value_depth = value.shape
-        mask, layout = caller.recorder.values(mask_node), None
-        if mask is not None:
-            mask = mask[(None,) * (4 - mask.ndim)].expand(-1, -1, -1, keys)
-            layout = Mask(mask.dtype == torch.bool, *(static(size) != 1 for size in mask.shape[:3]))
-            mask = mask.transpose(2, 3).to(torch.uint8 if layout.boolean else torch.float32)
-        kernel = Attention(
-            isa,
-            batch=static(batch),
-            queries=static(queries),
-            keys=static(keys),
-            heads=int(heads),
-            key_heads=int(key_heads),
-            depth=int(depth),
-            value_depth=int(value_depth),
-            scale=int(depth) ** -0.5 if given["scale"] is None else given["scale"],
-            causal=given["is_causal"],
-            mask=layout,
-        )
-        shape = (batch, queries, heads, value_depth)
-        (result,) = caller.call(kernel, (batch, queries, keys), (query, key, value, mask), [(shape, torch.float32)])
-        caller.recorder.replace(node, result.transpose(1, 2).reshape(node.meta["val"].shape))
+    mask = given["attn_mask"]
+    while mask is not None and mask.target is torch.ops.aten.expand.default:
+        mask = mask.args[0]
+    scale = int(value_of(given["query"]).shape[-1]) ** -0.5 if scale is None else scale
+    return AttentionCall(operands, mask, scale, given["is_causal"])
 
 
 def _applies(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> bool:
@@ -54,7 +38,7 @@ def _applies(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> boo
     return (
         has_fixed_sizes(query.shape[-3], key.shape[-3], query.shape[-1], value.shape[-1])
         and not (is_empty(query) or is_empty(key))
-        and max(query.shape[-1], value.shape[-1]) <= MAX_DEPTH
+        and max(query.shape[-1], value.shape[-1]) <= MAX_HEAD_DEPTH
         and query.shape[-3] % key.shape[-3] == 0
         and same_shape(query.shape[:-3], key.shape[:-3])
         and same_shape(key.shape[:-1], value.shape[:-1])

@@ -11,11 +11,10 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from turbine_te.dynamo.decompositions import Decompositions
 from turbine_te.dynamo.fusion import unreshaped
-from turbine_te.dynamo.passes.fold_constants import FOLD
 from turbine_te.dynamo.program import Function
 from turbine_te.dynamo.rewrite import Recorder, recording
 from turbine_te.dynamo.sizes import static
-from turbine_te.kernels.cpu.kernel import Kernel
+from turbine_te.kernels.kernel import Kernel
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 
@@ -36,14 +35,13 @@ class KernelCaller:
         operands: Sequence[Tensor | None],
         results: Sequence[tuple[Sequence[Any], torch.dtype]],
     ) -> list[Tensor]:
-        """Operands that are None are left out. Those that are constant are prepared ahead of time."""
+        """Operands that are None are left out."""
         nodes = [unreshaped(self.recorder.node_of(operand)) for operand in operands if operand is not None]
-        for node in nodes:
-            node.meta[FOLD] = True
+        workgroups, dynamic = kernel.workgroups(*sizes), [size for size in sizes if static(size) is None]
+        scratch = [((kernel.scratch_bytes(),), torch.uint8)] if kernel.scratch_bytes() else []
         with _disable_current_modes(), self._function.fake_mode:
-            examples = [torch.empty(shape, dtype=dtype, device="cpu") for shape, dtype in results]
-        dynamic = [size for size in sizes if static(size) is None]
-        return list(self.recorder.call(call_kernel, (kernel, kernel.workgroups(*sizes), dynamic, nodes), {}, examples))
+            examples = [torch.empty(shape, dtype=dtype, device="cpu") for shape, dtype in (*results, *scratch)]
+        return list(self.recorder.call(call_kernel, (kernel, workgroups, dynamic, nodes), {}, examples))[: len(results)]
 
 
 @contextmanager

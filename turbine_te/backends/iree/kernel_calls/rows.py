@@ -2,7 +2,8 @@
 
 import math
 import operator
-from dataclasses import replace
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -20,15 +21,24 @@ from turbine_te.backends.iree.kernel_calls.call import (
 from turbine_te.dynamo.nodes import arguments, remove_dead_nodes, value_of
 from turbine_te.dynamo.program import Function
 from turbine_te.dynamo.sizes import static
-from turbine_te.kernels.cpu.builder import ceil_div
-from turbine_te.kernels.cpu.isa import Isa
-from turbine_te.kernels.cpu.rows import Norm, Quantization, Rows
+from turbine_te.kernels.rows import Norm, Quantization, RowKernel
 
 
-def replace_norm(function: Function, node: Node, isa: Isa) -> None:
+@dataclass(frozen=True)
+class RowKernels:
+    """A processor's row kernel."""
+
+    make: Callable[..., RowKernel]
+    max_width: float = math.inf
+
+
+def replace_norm(function: Function, node: Node, kernels: RowKernels) -> None:
     given = arguments(node)
     example, rank = value_of(given["input"]), len(given["normalized_shape"])
     if example.dtype not in FLOATS or is_empty(example) or not has_fixed_sizes(*example.shape[-rank:]):
+        return
+    width = int(math.prod(example.shape[-rank:]))
+    if width > kernels.max_width:
         return
     with calling(function, node) as caller:
         x, weight, bias = caller.recorder.values([given["input"], given["weight"], given.get("bias")])
@@ -36,20 +46,20 @@ def replace_norm(function: Function, node: Node, isa: Isa) -> None:
         eps = torch.finfo(torch.float32).eps if given["eps"] is None else given["eps"]
         norm = Norm(node.target is torch.ops.aten.layer_norm.default, eps, weight is not None, bias is not None)
         rows = math.prod(x.shape[:-rank])
-        kernel = Rows(isa, static(rows), int(math.prod(x.shape[-rank:])), x.dtype, norm)
+        kernel = kernels.make(static(rows), width, x.dtype, norm)
         operands = [x, *(each.float() for each in (weight, bias) if each is not None)]
         caller.recorder.replace(node, caller.call(kernel, [rows], operands, [(x.shape, x.dtype)])[0])
 
 
 def quantize_rows(
-    caller: KernelCaller, isa: Isa, x: Tensor, scale: Tensor | None, quantization: Quantization
+    caller: KernelCaller, kernels: RowKernels, x: Tensor, scale: Tensor | None, quantization: Quantization
 ) -> tuple[Tensor, Tensor]:
-    """The codes' values, and the scales: those given, which are float32 `[rows, blocks]`, or else dynamic ones."""
+    """The codes' values, and the scales: those given, which are float32, or else dynamic ones."""
     rows, width = math.prod(x.shape[:-1]), int(x.shape[-1])
+    kernel = kernels.make(static(rows), width, x.dtype, quantization=quantization)
     results = [((rows, quantization.width), quantization.dtype)]
     if scale is None:
-        results.append(((rows, ceil_div(width, quantization.block)), torch.float32))
-    kernel = Rows(isa, static(rows), width, x.dtype, quantization=quantization)
+        results.append(((rows, kernel.blocks), torch.float32))
     values, *computed = caller.call(kernel, [rows], [x, scale], results)
     return values, computed[0] if scale is None else scale
 
@@ -57,12 +67,16 @@ def quantize_rows(
 def fuse_norm_with_quantization(function: Function) -> None:
     for node in function.graph.find_nodes(op="call_function", target=call_kernel):
         kernel, _, _, operands = node.args
-        if not (isinstance(kernel, Rows) and kernel.quantization and kernel.quantization.dynamic and not kernel.norm):
+        if not (isinstance(kernel, RowKernel) and kernel.quantization and not kernel.norm):
+            continue
+        # A given scale must exist before the norm runs, as a stored one does.
+        if not (kernel.quantization.dynamic or (kernel.quantization.single_scale and operands[1].op == "placeholder")):
             continue
         producer: Any = operands[0].args[0] if operands[0].target is operator.getitem else None
         before = producer.args[0] if producer is not None and producer.target is call_kernel else None
-        if isinstance(before, Rows) and not before.quantization and before.width == kernel.width:
+        if isinstance(before, RowKernel) and not before.quantization and before.width == kernel.width:
             producer.update_arg(0, replace(before, quantization=kernel.quantization))
+            producer.update_arg(3, [*producer.args[3], *operands[1:]])
             producer.meta["val"] = [*producer.meta["val"], *node.meta["val"]]
             for item in list(node.users):
                 item.args = (producer, item.args[1] + 1)
