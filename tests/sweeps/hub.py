@@ -48,6 +48,6 @@ MODELS = {
 def examine(name, precision, backends):
     torch.manual_seed(0)
     auto_class, inputs = MODELS[name]
-    model = getattr(transformers, auto_class).from_pretrained(name, dtype=torch.float32)
-    model.config.use_cache = False
-    return examine_model(model, [inputs(name, *sizes) for sizes in ((2, 9), (3, 21), (1, 140))], precision, backends)
+    config = transformers.AutoConfig.from_pretrained(name, use_cache=False)
+    model = getattr(transformers, auto_class).from_pretrained(name, config=config, dtype=torch.float32)
+    return examine_model(model, [inputs(name, *sizes) for sizes in ((2, 9), (2, 21), (1, 140))], precision, backends)

@@ -5,8 +5,8 @@ import torch
 from torch.fx.experimental.symbolic_shapes import CallMethodKey, free_unbacked_symbols
 
 from turbine_te.dynamo.decompositions import Decompositions
-from turbine_te.dynamo.decompositions.tools import check
-from turbine_te.dynamo.nodes import VALUE_READS
+from turbine_te.dynamo.decompositions.tools import check, has_half_precision
+from turbine_te.dynamo.nodes import VALUE_READS, value_of
 from turbine_te.dynamo.program import Function
 from turbine_te.dynamo.rewrite import recording
 from turbine_te.dynamo.sizes import expression
@@ -27,6 +27,9 @@ def check_values(function: Function) -> None:
             function.graph.erase_node(node)
         else:
             known.update(symbols_defined_by(node))
+        if node.target in VALUE_READS and has_half_precision(value_of(node.args)):  # host code has no such types
+            with recording(function, node) as recorder:
+                node.args = (recorder.node_of(recorder.values(node.args[0]).float()),)
 
 
 def _drop_checks_of_layouts(function: Function) -> None:
