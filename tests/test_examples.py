@@ -56,7 +56,7 @@ def test_modules_of_several_functions(example, fact):
     assert all(float(line.split()[-1]) < 1e-5 for line in lines)
 
 
-@pytest.mark.parametrize("page", ["compiled_module", "parameters", "custom_ops", "migration"])
+@pytest.mark.parametrize("page", ["compiled_module", "parameters", "custom_ops", "migration", "compare"])
 def test_the_programs_in_the_docs(tmp_path, page):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / f"{page}.md").read_text(), re.DOTALL)
     assert blocks and all("assert" in block for block in blocks)

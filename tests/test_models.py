@@ -79,7 +79,10 @@ def test_a_pretrained_decoder_in_float32_and_fp8(deploy):
     model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, use_cache=False).eval()
     ids = transformers.AutoTokenizer.from_pretrained(name)(" ".join(SENTENCES), return_tensors="pt").input_ids
     fp8, expected = tte.quantize(model), model(ids).logits
-    compiled, compiled_fp8 = (deploy(each, ids)(ids).logits for each in (model, fp8))
+    runs = [deploy(each, ids) for each in (model, fp8)]
+    compiled, compiled_fp8 = (run(ids).logits for run in runs)
+    for reference in (None, model):
+        assert tte.compare(fp8, runs[1], args=(ids,), reference=reference).passed
     assert relative_error(compiled, expected) < 1e-4
     # A last bit can tip a code, so FP8 is held to eager FP8's own distance from float32.
     assert relative_error(compiled_fp8, expected) < 1.25 * relative_error(fp8(ids).logits, expected)

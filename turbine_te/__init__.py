@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from turbine_te import aot, nn, ops, recipe, support
     from turbine_te.backends.onnx.translation_table import te_translation_table
+    from turbine_te.comparison import compare
     from turbine_te.errors import TurbineError
     from turbine_te.nn import autocast, fp8_autocast
     from turbine_te.quantization import from_pretrained, quantize
@@ -18,6 +19,7 @@ __all__ = [
     "TurbineError",
     "aot",
     "autocast",
+    "compare",
     "fp8_autocast",
     "from_pretrained",
     "load",
@@ -32,6 +34,7 @@ __all__ = [
 _HOMES = {
     "TurbineError": "errors",
     "autocast": "nn",
+    "compare": "comparison",
     "fp8_autocast": "nn",
     "from_pretrained": "quantization",
     "load": "runtime",

@@ -1,7 +1,7 @@
 """The errors that turbine_te raises."""
 
 from pathlib import Path
-from typing import ClassVar
+from typing import Any, ClassVar
 
 
 class TurbineError(Exception):
@@ -57,3 +57,13 @@ class InputError(TurbineError, ValueError, TypeError):
     """A call does not fit the exported signature, or failed one of the model's checks. It changed nothing."""
 
     stage = "run"
+
+
+class MismatchError(TurbineError, AssertionError):
+    """An artifact's results are further from the model's than its types explain."""
+
+    stage = "compare"
+
+    def __init__(self, message: str, comparison: Any = None) -> None:
+        super().__init__(message)
+        self.comparison = comparison

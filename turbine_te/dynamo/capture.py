@@ -167,7 +167,7 @@ class ModuleCapture:
         except Exception as error:
             remedy = None if args or kwargs else "if the model needs inputs, give examples of them"
             if "Cache" in str(error):
-                remedy = "a transformers model must not return its cache: pass use_cache=False"
+                remedy = "this kind of cache cannot be passed or returned: pass use_cache=False"
             elif "fake tensor in the exported program constant" in str(error):
                 remedy = "use the parameter or buffer itself, or its .detach(), in place of its .data"
             model = type(self._module).__name__

@@ -36,13 +36,15 @@ def functionalize(program: ExportedProgram, autocast: torch.dtype | None) -> Exp
         {name: _unshared(value) for name, value in table.items()} for table in (program.state_dict, program.constants)
     )
     program._graph_module = _prepared(program.graph_module)
+    # Left whole, it would hide its write to the running statistics.
+    hidden_writes: Any = {aten.instance_norm.default: torch.export.default_decompositions()[aten.instance_norm.default]}
     try:
         with (
             warnings.catch_warnings(),
             torch.autocast("cpu", autocast, enabled=autocast is not None, cache_enabled=False),
         ):
             warnings.simplefilter("ignore", FutureWarning)  # torch's own use of a deprecated pytree class
-            return cast(ExportedProgram, program.run_decompositions({}))
+            return cast(ExportedProgram, program.run_decompositions(hidden_writes))
     except Exception as error:
         raise ExportError(f"torch cannot separate the model's writes from its results: {error}") from error
 

@@ -12,6 +12,9 @@ from torch._C._dynamo.eval_frame import reset_code
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+from turbine_te.dynamo import recurrent
+from turbine_te.dynamo.caches import with_plain_caches
+
 
 def respell(module: nn.Module) -> None:
     """For a lent module. The mode has to be entered inside `forward`, to come before torch.export's own."""
@@ -21,7 +24,7 @@ def respell(module: nn.Module) -> None:
     @wraps(forward, updated=())
     def respelled(*args: Any, **kwargs: Any) -> Any:
         with Respelling():
-            return forward(*args, **kwargs)
+            return with_plain_caches(forward(*args, **kwargs))
 
     vars(module)["forward"] = respelled
 
@@ -75,10 +78,18 @@ def _max_pool1d(
     return torch.max_pool2d(input.unsqueeze(-2), *options, ceil_mode).squeeze(-2)
 
 
+def _masked_select(input: Tensor, mask: Tensor) -> Tensor:
+    """torch bounds the result's size by that of the input before it is broadcast."""
+    return torch.masked_select(*torch.broadcast_tensors(input, mask))
+
+
 _SPELLINGS: dict[Any, Callable[..., Any]] = {
     Tensor.__setitem__: _set_item,
     functional.max_pool1d: _max_pool1d,
     torch.max_pool1d: _max_pool1d,
+    torch.masked_select: _masked_select,
+    Tensor.masked_select: _masked_select,
+    **recurrent.SPELLINGS,
 }
 
 

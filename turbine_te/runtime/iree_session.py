@@ -20,6 +20,8 @@ from turbine_te.runtime.loans import lend_for_life
 from turbine_te.runtime.manifest import (
     MANIFEST_KEY,
     RESET_FUNCTION,
+    RESTORE_FUNCTION,
+    SAVE_FUNCTION,
     Manifest,
     Variant,
 )
@@ -65,12 +67,24 @@ class IreeSession:
             raise ArtifactError(f"'{path}' cannot run here: {error}") from error
         for file in self._parameters:
             file.release_repacked()
+        self._save, self._restore = map(module.lookup_function, (SAVE_FUNCTION, RESTORE_FUNCTION))
         variants = [variant for entry in self.manifest.entry_points for variant in entry.variants]
         self._functions = {variant.function: module.lookup_function(variant.function) for variant in variants}
 
     def reset(self) -> None:
         with self._running():
             self._context.invoke(self._reset, rt.VmVariantList(0), rt.VmVariantList(0))
+
+    def save_state(self) -> rt.VmVariantList:
+        if self._save is None:
+            raise ArtifactError("this module is of a release whose state cannot be saved", remedy="export it again")
+        with self._running():
+            self._context.invoke(self._save, rt.VmVariantList(0), saved := rt.VmVariantList(len(self.manifest.tensors)))
+        return saved
+
+    def restore_state(self, saved: rt.VmVariantList) -> None:
+        with self._running():
+            self._context.invoke(self._restore, saved, rt.VmVariantList(0))
 
     def call(self, variant: Variant, values: Sequence[Any]) -> list[Any]:
         inputs, outputs = rt.VmVariantList(len(values)), rt.VmVariantList(len(variant.outputs))

@@ -13,6 +13,7 @@ FORMAT_VERSION = 2
 MANIFEST_KEY = "turbine_te.manifest"
 RESET_FUNCTION = "turbine_te$reset"  # every module has it, so its attributes also carry the manifest
 ADDRESS_FUNCTION = "turbine_te$address"  # of a GPU module: given 1, returns the address of its own result
+SAVE_FUNCTION, RESTORE_FUNCTION = "turbine_te$save", "turbine_te$restore"  # in a module that has state
 PARAMETER_SCOPE = "model"
 NEXT_SUFFIX = ".next"  # names the ONNX output that holds the new value of an input
 # A failed check's message stands between these, inside whatever the engine adds to it.

@@ -3,7 +3,8 @@
 import numbers
 import os
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -84,6 +85,18 @@ class LoadedModel:
     def reset(self) -> None:
         """Restores the state that the model had when it was loaded. An entry point of this name hides it."""
         self._session.reset()
+
+
+@contextmanager
+def preserved(model: LoadedModel) -> Iterator[None]:
+    """Undoes what the calls inside do to the model's state."""
+    has_state = any(tensor.mutable for tensor in model.manifest.tensors)
+    saved = model._session.save_state() if has_state else None
+    try:
+        yield
+    finally:
+        if has_state:
+            model._session.restore_state(saved)
 
 
 class _Caller:

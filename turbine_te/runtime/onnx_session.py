@@ -52,6 +52,14 @@ class OnnxSession:
         with self._lock:
             self._state = {key: value.copy() for key, value in self._initial.items()}
 
+    def save_state(self) -> dict[str, Array]:
+        with self._lock:
+            return {key: value.copy() for key, value in self._state.items()}
+
+    def restore_state(self, saved: dict[str, Array]) -> None:
+        with self._lock:
+            self._state = saved
+
     def call(self, variant: Variant, values: Sequence[Any]) -> list[Any]:
         check_sizes(variant, values)
         session, names = self._sessions[variant.function], self._outputs[variant.function]

@@ -28,6 +28,11 @@ class Session(Protocol):
 
     def reset(self) -> None: ...
 
+    def save_state(self) -> Any:
+        """A copy of the state, which only `restore_state` can read, and only once."""
+
+    def restore_state(self, saved: Any) -> None: ...
+
 
 class SizeError(InputError):
     """A function refused the sizes of its inputs."""

@@ -11,7 +11,6 @@ import torch
 from iree.compiler import ir
 from iree.compiler.dialects import cf, flow, func, tensor
 from iree.compiler.extras.fx_importer import ContextCache, FxImporter, GraphNodeImporter, RefTracker
-from torch._ops import OpOverload
 from torch.fx import Node
 from torch.fx.node import map_aggregate, map_arg
 
@@ -25,6 +24,7 @@ from turbine_te.backends.iree.lowerings.routines import call_routine
 from turbine_te.backends.iree.overrides import Overrides, cast_tensor, override_text
 from turbine_te.backends.iree.scalars import Scalars, constant, create
 from turbine_te.backends.iree.traces import trace_function
+from turbine_te.backends.rules.primitives import is_primitive
 from turbine_te.backends.scopes import scope
 from turbine_te.dynamo.nodes import (
     VALUE_READS,
@@ -38,6 +38,7 @@ from turbine_te.dynamo.overrides import overridden, override_of
 from turbine_te.dynamo.program import STORED, Function
 from turbine_te.dynamo.regions import CONTROL_FLOW
 from turbine_te.dynamo.sizes import SYMBOLIC, expression, static
+from turbine_te.dynamo.user_decompositions import is_kept
 from turbine_te.errors import ExportError
 from turbine_te.kernels.kernel import Kernel
 from turbine_te.ops.iree import TRACE
@@ -69,7 +70,8 @@ def is_supported(context: ir.Context, node: Node) -> bool:
     if override_of(node, "mlir"):
         return True
     name = f"torch.{node.target}".removesuffix(".default")
-    return node.target in _OWN or (isinstance(node.target, OpOverload) and bool(context.is_registered_operation(name)))
+    is_known = is_primitive(node) or is_kept(node)  # IREE has names for other ops, but may crash on them
+    return node.target in _OWN or (is_known and bool(context.is_registered_operation(name)))
 
 
 class _Types(ContextCache):  # type: ignore[misc]

@@ -12,10 +12,12 @@ from iree.compiler import ir
 
 from turbine_te.backends.iree import entry_points
 from turbine_te.backends.iree.compiler import Origins
+from turbine_te.backends.iree.host_code import Value
 from turbine_te.backends.iree.importer import FunctionImporter, is_supported
 from turbine_te.backends.iree.kernel_calls import call_kernel, use_kernels
 from turbine_te.backends.iree.lowerings import lowerings
 from turbine_te.backends.iree.overrides import Overrides
+from turbine_te.backends.iree.state import INITIAL, state_functions
 from turbine_te.backends.iree.syntax import builtin_type, quote, reference
 from turbine_te.backends.iree.targets import Target
 from turbine_te.dynamo.describe import describe
@@ -28,9 +30,7 @@ from turbine_te.dynamo.rewrite import apply_rules
 from turbine_te.dynamo.tensors import StoredTensor
 from turbine_te.dynamo.user_decompositions import is_kept
 from turbine_te.runtime import arrays
-from turbine_te.runtime.manifest import MANIFEST_KEY, RESET_FUNCTION, Manifest
 
-_INITIAL = "$initial"  # ends the name of the global that holds a state tensor's first value
 _INLINE_BYTES = 256  # IREE puts such constants inside its kernels, where it cannot convert a bfloat16 resource
 
 
@@ -71,12 +71,17 @@ def build_module(program: Program, target: Target | None, context: ir.Context) -
     if not target:  # people read this module, and look for the globals that they declared
         examples = {key: each.value for key, each in program.tensors.items() if each.declared} | examples
     names = _global_names(program, examples)
+    state = [
+        Value(names[key], builtin_type(examples[key]))
+        for key in examples
+        if key in program.tensors and program.tensors[key].mutable
+    ]
     parts = [
         *_globals(program, examples, names),
         *(kernel.render(name) for kernel, name in kernels.items()),
         *map(entry_points.declare_pure, outermost),
         *([entry_points.initializer(prepare, prepared, names)] if prepared else []),
-        _reset(program, examples, names, manifest),
+        state_functions(state, manifest),
         *(entry_points.public_functions(entry, names) for entry in program.entry_points),
     ]
     context.load_all_available_dialects()  # parsing loads only those that the text uses
@@ -86,7 +91,7 @@ def build_module(program: Program, target: Target | None, context: ir.Context) -
         for key in examples:
             if key in program.tensors and not program.tensors.is_external(key):
                 tensor = program.tensors[key]
-                name = names[key] + (_INITIAL if tensor.mutable else "")
+                name = names[key] + (INITIAL if tensor.mutable else "")
                 symbols[name].attributes["initial_value"] = _contents(tensor)
         origins, overrides = {}, Overrides(module)
         for number, function in enumerate(outermost):
@@ -103,7 +108,7 @@ def _global_names(program: Program, keys: Iterable[str]) -> dict[str, str]:
         name = (key in program.tensors and program.tensors[key].symbol) or f"_params.{key}"
         while name in taken:
             name += "'"
-        taken.update((name, name + _INITIAL))
+        taken.update((name, name + INITIAL))
         names[key] = name
     return names
 
@@ -115,31 +120,13 @@ def _globals(program: Program, examples: dict[str, torch.Tensor], names: Mapping
             source = f" = #flow.parameter.named<{_parameter_text(tensor.scope)}::{_parameter_text(tensor.names[0])}>"
         if tensor and tensor.mutable:
             yield f"util.global private mutable {reference(name)} : {builtin_type(example)}"
-            name += _INITIAL
+            name += INITIAL
         yield f"util.global private {reference(name)}{source} : {builtin_type(example)}"
 
 
 def _parameter_text(text: str) -> str:
     """IREE writes a key back out without escaping it, so it is escaped once more for the compiler to read."""
     return quote(re.sub(r'["\\\x00-\x1f]', lambda found: quote(found[0])[1:-1], text))
-
-
-def _reset(program: Program, examples: dict[str, torch.Tensor], names: Mapping[str, str], manifest: Manifest) -> str:
-    state = [key for key in examples if key in program.tensors and program.tensors[key].mutable]
-    body = "".join(
-        f"""
-  %state{number} = util.global.load {reference(names[key] + _INITIAL)} : {builtin_type(examples[key])}
-  util.global.store %state{number}, {reference(names[key])} : {builtin_type(examples[key])}"""
-        for number, key in enumerate(state)
-    )
-    reflection = f"iree.reflection = {{{quote(MANIFEST_KEY)} = {quote(manifest.to_json())}}}"
-    return f"""
-util.initializer {{{body}
-  util.return
-}}
-util.func public @{quote(RESET_FUNCTION)}() attributes {{iree.abi.stub, {reflection}}} {{{body}
-  util.return
-}}"""
 
 
 def _contents(tensor: StoredTensor) -> ir.Attribute:
