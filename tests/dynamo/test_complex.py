@@ -29,6 +29,6 @@ def test_complex_arithmetic(deploy):
 
 
 @pytest.mark.parametrize("forward", [torch.Tensor.cfloat, lambda x: torch.complex(x, x).sqrt().real])
-def test_complex_results_and_other_functions_are_refused(build_onnx, forward):
+def test_complex_results_and_other_functions_are_refused(deploy, forward):
     with pytest.raises(ExportError, match="cannot be compiled"):
-        build_onnx(Call(forward), torch.ones(3))
+        deploy(Call(forward), torch.ones(3))

@@ -12,6 +12,7 @@ INDEXINGS = {
     "middle": lambda x, i: x[:, i],
     "adjacent": lambda x, i: x[:, i[:, None], i],
     "apart": lambda x, i: x[i, :, i],
+    "column": lambda x, i: x[:, 1, 2].abs()[i.flip(0)[torch.arange(i.shape[0])]],
     "index_select": lambda x, i: x.index_select(-1, i),
     "gather": lambda x, i: x.gather(1, i.expand(4, 2, -1)[:, :, :4]),
     "scatter_add": lambda x, i: x[0, 0].scatter_add(0, i, i.float()),
@@ -81,10 +82,12 @@ def test_nothing_is_read_from_an_empty_axis(deploy):
 
 def test_dividing_an_integer_by_zero_is_an_error(deploy):
     def forward(a, b):
-        return a // b, a % b, a.fmod(b), a.div(b, rounding_mode="trunc")
+        return a // b, a % b, a.fmod(b), a.div(b, rounding_mode="trunc"), a % (b[0].item() + 3), 100 % b
 
     a, b = torch.tensor([7, -7, 2**62 + 1, -(2**62) - 1]), torch.tensor([-2, 2, 3, 3])
     run = deploy(Call(forward), a, b)
     assert_same(run, forward, a, b)
     with pytest.raises(TurbineError, match="divided by zero"):
         run(a, b - 2)
+    with pytest.raises(TurbineError, match="divided by zero"):
+        run(a, b - 1)

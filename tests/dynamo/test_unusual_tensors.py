@@ -70,7 +70,7 @@ def test_activations_in_place(deploy):
     assert_same(deploy(model, torch.ones(2, 4), dynamic_shapes=ROWS), model, torch.randn(5, 4))
 
 
-@pytest.mark.parametrize("kind", [nn.BatchNorm1d])
+@pytest.mark.parametrize("kind", [nn.BatchNorm1d, nn.InstanceNorm1d])
 def test_norms_in_training_mode_update_their_statistics(deploy, kind):
     def forward(self, x):
         return self.norm(x), self.norm.running_mean.clone(), self.norm.running_var.clone()

@@ -143,9 +143,8 @@ class _Recurrent(nn.Module):
         return self.head(outputs), state
 
 
-def _steps(batch, _length):
-    """torch.export unrolls a recurrent layer, which fixes the length."""
-    return {"x": (torch.randn(batch, 3, WIDTH), {0: BATCH})}
+def _steps(batch, length):
+    return {"x": (torch.randn(batch, length, WIDTH), {0: BATCH, 1: LENGTH})}
 
 
 def _vectors(*names, padding):

@@ -96,7 +96,7 @@ class FunctionImporter(GraphNodeImporter):  # type: ignore[misc]
         self._b: ir.Block = self._block
         self._origins: dict[str, tuple[str, str | None]] = {}
         self._token: ir.Value | None = None  # of the last trace
-        self._gathered: set[Node] = set()  # what IREE might compute in one dispatch with a gather
+        self._gathered: set[Node] = set()  # what IREE might compute in one dispatch with a gather or a slice
 
     def run(self, prefix: str, *, bind_sizes: bool) -> dict[str, tuple[str, str | None]]:
         """Returns the origin of each location's name. Locations hold no path, so neither does an artifact."""
@@ -191,7 +191,8 @@ class FunctionImporter(GraphNodeImporter):  # type: ignore[misc]
                 node.args = (self._apart(node, args[0]), *args[1:])
             node.args, node.kwargs = map_aggregate((node.args, node.kwargs), partial(self._as_node, node))
             self._import_torch_op_overload(location, node)
-        if node.target in _GATHERS or (node.target is not call_kernel and self._gathered & set(node.all_input_nodes)):
+        is_fused = node.target is not call_kernel and self._gathered & set(node.all_input_nodes)
+        if is_fused or node.target in (*_GATHERS, aten.select.int, aten.slice.Tensor):
             self._gathered.add(node)
         for symbol, axis in sizes_defined_by(node):
             self._scalars.sources.setdefault(symbol, partial(self._size, node, axis))
@@ -216,7 +217,10 @@ class FunctionImporter(GraphNodeImporter):  # type: ignore[misc]
         return self._stand_in(user, source, flow.tensor_tie_shape(value, sizes) if sizes else value)
 
     def _apart(self, user: Node, source: Node) -> Node:
-        """IREE would compute a gather's source again for each read, which along a chain grows exponentially."""
+        """IREE would compute a gather's source again for each read, which along a chain grows exponentially.
+
+        It cannot compile a gather from a strided slice at all.
+        """
         return self._stand_in(user, source, flow.tensor_clone(self._builtin(source), self._dims(source.meta["val"])))
 
     def _stand_in(self, user: Node, source: Node, value: ir.Value) -> Node:

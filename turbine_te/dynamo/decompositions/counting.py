@@ -10,8 +10,10 @@ from torch.nn.functional import pad
 from turbine_te.dynamo.decompositions.masks import first_true, where_true
 from turbine_te.dynamo.decompositions.tools import check, in_float, own_indices, positions, read_size
 from turbine_te.dynamo.rewrite import Rules
+from turbine_te.dynamo.sizes import static
 
 aten = torch.ops.aten
+_MOST_SORTS = 16
 _Three = tuple[Tensor, Tensor, Tensor]
 
 
@@ -49,12 +51,17 @@ def _unique(x: Tensor, *_wanted: bool, **_named: bool) -> _Three:
     return values, inverse.reshape(x.shape), counts
 
 
+@own_indices
 def _unique_slices(x: Tensor, dim: int, *_wanted: bool, **_named: bool) -> _Three:
-    """A slice's place is the number of slices that are less at the first element where the two differ."""
     rows = _as_rows(x, dim)
-    left, right = rows[None], rows[:, None]
-    columns, width = positions(rows, 1), rows.shape[1]
-    less, greater = (torch.where(each, columns, width).amin(-1) for each in (left < right, left > right))
+    if (width := static(rows.shape[1])) is not None and width <= _MOST_SORTS:
+        order = torch.arange(rows.shape[0])
+        for column in reversed(range(width)):
+            order = order.index_select(0, rows[:, column].index_select(0, order).argsort(stable=True))
+        return _distinct(x, dim, order)
+    # A slice's place is the number of slices that are less at the first element where the two differ.
+    left, right, columns = rows[None], rows[:, None], positions(rows, 1)
+    less, greater = (torch.where(each, columns, rows.shape[1]).amin(-1) for each in (left < right, left > right))
     return _distinct(x, dim, (less < greater).sum(1).argsort(stable=True))
 
 

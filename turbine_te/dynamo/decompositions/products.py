@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from turbine_te.dynamo.decompositions.tools import in_float, own_indices, read_size
+from turbine_te.dynamo.decompositions.tools import has_half_precision, in_float, own_indices, read_size
 from turbine_te.dynamo.rewrite import Rules
 from turbine_te.dynamo.sizes import same_shape, static
 
@@ -20,14 +20,17 @@ def _matmul(left: Tensor, right: Tensor) -> Any:
 def _addmm(bias: Tensor, left: Tensor, right: Tensor, *, beta: Any = 1, alpha: Any = 1) -> Any:
     if (beta, alpha) == (1, 1) and same_shape(bias.shape, right.shape[1:]) and left.is_floating_point():
         return functional.linear(left, right.t(), bias)
-    return _scaled_sum(bias, torch.mm(left, right), beta, alpha)
+    return _scaled_sum(bias, left, right, beta, alpha)
 
 
 def _addbmm(bias: Tensor, left: Tensor, right: Tensor, *, beta: Any = 1, alpha: Any = 1) -> Tensor:
-    return _scaled_sum(bias, torch.mm(left.transpose(0, 1).flatten(1), right.flatten(0, 1)), beta, alpha)
+    return _scaled_sum(bias, left.transpose(0, 1).flatten(1), right.flatten(0, 1), beta, alpha)
 
 
-def _scaled_sum(bias: Tensor, product: Tensor, beta: Any, alpha: Any) -> Tensor:
+def _scaled_sum(bias: Tensor, left: Tensor, right: Tensor, beta: Any, alpha: Any) -> Tensor:
+    if has_half_precision(left):  # the product must not be rounded before the sum
+        return _scaled_sum(bias.float(), left.float(), right.float(), beta, alpha).to(left.dtype)
+    product = torch.mm(left, right)
     if not product.is_floating_point():
         beta, alpha = int(beta), int(alpha)
     return product * alpha + bias * beta if beta else product * alpha  # type: ignore[no-any-return]
