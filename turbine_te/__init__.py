@@ -7,7 +7,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from turbine_te import aot, nn, ops, recipe, support
+    from turbine_te import aot, llm, nn, ops, recipe, support
     from turbine_te.backends.onnx.translation_table import te_translation_table
     from turbine_te.comparison import compare
     from turbine_te.errors import TurbineError
@@ -22,6 +22,7 @@ __all__ = [
     "compare",
     "fp8_autocast",
     "from_pretrained",
+    "llm",
     "load",
     "nn",
     "ops",

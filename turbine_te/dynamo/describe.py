@@ -37,7 +37,7 @@ def describe(program: Program, read_at_load: Collection[str] = ()) -> manifest.M
         for key, tensor in program.tensors.items()
         if (key in read or key in read_at_load) and (tensor.mutable or program.tensors.is_external(key))
     ]
-    return manifest.Manifest(entry_points, tensors)
+    return manifest.Manifest(entry_points, tensors, language_model=program.language_model)
 
 
 def portable_requirements(function: Function) -> list[Any]:

@@ -17,7 +17,8 @@ from turbine_te.dynamo.passes.split_complex import split_complex
 from turbine_te.dynamo.program import STORED, Outputs, Program
 from turbine_te.dynamo.rewrite import apply_rules
 from turbine_te.dynamo.user_decompositions import is_kept
-from turbine_te.ops.registry import is_ours
+from turbine_te.ops.cache import WRITE_CACHE
+from turbine_te.ops.registry import BODIES, is_ours
 
 
 @contextmanager
@@ -45,6 +46,7 @@ def optimize(program: Program) -> None:
         check_divisors(function)
         lift_checks(function)
         guard_writes(function)
+        apply_rules(function, {WRITE_CACHE: BODIES[WRITE_CACHE]})
         simplify(function)
         function.remove_unread()
     program.tensors.freeze(program.keys_read(), program.keys_written())

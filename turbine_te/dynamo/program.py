@@ -16,7 +16,7 @@ from torch.utils._pytree import TreeSpec
 from turbine_te.dynamo.regions import CONTROL_FLOW
 from turbine_te.dynamo.sizes import SYMBOLIC, Axis, InputSizes
 from turbine_te.dynamo.tensors import TensorTable
-from turbine_te.runtime.manifest import Argument
+from turbine_te.runtime.manifest import Argument, LanguageModel
 
 STORED = "stored"  # in a placeholder's meta: the key of the weight or state that it reads
 
@@ -142,6 +142,7 @@ class Program:
     entry_points: list[EntryPoint]
     tensors: TensorTable
     shows_sizes: bool = False  # its MLIR states the ranges and relations of dynamic sizes
+    language_model: LanguageModel | None = None
 
     @property
     def variants(self) -> list[Function]:

@@ -5,7 +5,7 @@ whole axis: `(0,)` is a scale per row, `(128,)` one per 128 columns and `(128, 1
 simply broadcasts needs no block.
 """
 
-from turbine_te.ops import iree, windows
+from turbine_te.ops import cache, iree, windows
 from turbine_te.ops.delayed import update_delayed_scale
 from turbine_te.ops.lowering import Operand, register_lowering
 from turbine_te.ops.matmul import scaled_matmul
@@ -13,6 +13,7 @@ from turbine_te.ops.quantize import dequantize, dynamic_scale, quantize
 
 __all__ = [
     "Operand",
+    "cache",
     "dequantize",
     "dynamic_scale",
     "iree",

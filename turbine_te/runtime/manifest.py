@@ -94,6 +94,13 @@ class StoredSpec:
 
 
 @dataclass
+class LanguageModel:
+    max_length: int
+    end_ids: list[int]  # the tokens that end a sequence
+    can_evict: bool
+
+
+@dataclass
 class Manifest:
     entry_points: list[EntryPoint]
     tensors: list[StoredSpec]
@@ -103,6 +110,7 @@ class Manifest:
     runtime: str = "iree"
     folded: list[str] = field(default_factory=list)  # external parameters that an ONNX file holds in another form
     gpu: str | None = None  # the architecture, such as sm_90, of a module that runs on CUDA
+    language_model: LanguageModel | None = None
 
     def to_json(self) -> str:
         return json.dumps({"version": FORMAT_VERSION, **asdict(self)}, separators=(",", ":"))
@@ -114,6 +122,8 @@ class Manifest:
             version = fields.pop("version")
             if version <= FORMAT_VERSION:
                 entry_points = [_entry_point(**entry) for entry in fields.pop("entry_points")]
+                if fields.get("language_model"):
+                    fields["language_model"] = LanguageModel(**fields["language_model"])
                 return Manifest(entry_points, [StoredSpec(**tensor) for tensor in fields.pop("tensors")], **fields)
         except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
             raise ArtifactError(f"the module's manifest is damaged: {error!r}") from error

@@ -161,7 +161,7 @@ class Trace(TorchFunctionMode):
         if statically_known_true(condition):
             return
         if free_unbacked_symbols(condition) and not statically_known_false(condition):
-            self.findings.messages[condition.node.shape_env, canonicalize_bool_expr(expression(condition))] = message
+            self._word(condition, message)
         else:
             self._meet(condition, message)
         torch._check(condition)
@@ -173,6 +173,9 @@ class Trace(TorchFunctionMode):
             self._steering.append((condition, message))
         elif not statically_known_true(condition):
             self._meet(condition, message)
+
+    def _word(self, condition: Any, message: str) -> None:
+        self.findings.messages[condition.node.shape_env, canonicalize_bool_expr(expression(condition))] = message
 
     def _meet(self, condition: Any, message: str) -> None:
         if statically_known_false(condition):
@@ -226,6 +229,8 @@ class Trace(TorchFunctionMode):
             self.findings.differentiates = True
             raise Restart([], [])
         args, kwargs = self.resolved((args, kwargs or {}))
+        if func is torch.ops.aten._assert_scalar.default and isinstance(args[0], torch.SymBool):
+            self._word(*args)
         self.gradients.note(func, args)
         return self.equipped(func(*args, **kwargs))
 

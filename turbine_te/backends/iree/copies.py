@@ -37,6 +37,11 @@ def is_written_in_place(target: Any) -> bool:
     return is_write(target) or target.op == "placeholder"
 
 
+def may_read_its_target(write: Node) -> bool:
+    """False only for a slice that is computed from other tensors."""
+    return write.target is not aten.slice_scatter.default or origin(write) in ancestors([write.args[1]])  # type: ignore[list-item]
+
+
 def may_be_shared(old: Node, new: Node, updates: Sequence[tuple[Node, Node]]) -> bool:
     """Whether the new value of state could be other memory. IREE folds no float arithmetic that depends on the old."""
     if origin(new) is old:

@@ -17,7 +17,7 @@ from torch.fx.node import map_aggregate, map_arg
 from turbine_te.backends.iree import syntax
 from turbine_te.backends.iree.bound_sizes import bound_inputs
 from turbine_te.backends.iree.control_flow import ControlFlow
-from turbine_te.backends.iree.copies import Copier, is_write, is_written_in_place, may_be_shared
+from turbine_te.backends.iree.copies import Copier, is_write, is_written_in_place, may_be_shared, may_read_its_target
 from turbine_te.backends.iree.fills import can_fill, filled
 from turbine_te.backends.iree.kernel_calls import call_kernel
 from turbine_te.backends.iree.lowerings.routines import call_routine
@@ -186,7 +186,10 @@ class FunctionImporter(GraphNodeImporter):  # type: ignore[misc]
         else:
             if is_write(node):
                 target = args[0] if is_written_in_place(args[0]) else self._copied(node, args[0])
-                node.args = (target, *map_arg(args[1:], partial(self._materialized, node)))
+                sources = (
+                    map_arg(args[1:], partial(self._materialized, node)) if may_read_its_target(node) else args[1:]
+                )
+                node.args = (target, *sources)
             if node.target in _GATHERS and args[0] in self._gathered:
                 node.args = (self._apart(node, args[0]), *args[1:])
             node.args, node.kwargs = map_aggregate((node.args, node.kwargs), partial(self._as_node, node))

@@ -21,6 +21,8 @@ from turbine_te.dynamo.program import Function, Program
 from turbine_te.dynamo.rewrite import apply_rules
 from turbine_te.dynamo.tensors import TensorTable
 from turbine_te.errors import ExportError, UsageError
+from turbine_te.ops.cache import ATTEND_TO_CACHE
+from turbine_te.ops.registry import BODIES
 from turbine_te.recipe import FP8_DTYPES
 from turbine_te.runtime import arrays
 from turbine_te.runtime.files import replacing
@@ -84,6 +86,7 @@ def _lower(program: Program, opset: int, *, for_tensorrt: bool) -> tuple[Program
         _mark_codes_and_scales(function)
     _, _, sources = fold_constants(program, at_load=False)
     for function in program.functions:
+        apply_rules(function, {ATTEND_TO_CACHE: BODIES[ATTEND_TO_CACHE]})
         apply_rules(function, lowerings(opset))
         simplify(function)
     return program, [key for key in sorted(before & sources) if program.tensors.is_external(key)]

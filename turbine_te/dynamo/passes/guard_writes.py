@@ -15,6 +15,7 @@ from turbine_te.dynamo.nodes import VALUE_READS, ancestors, arguments
 from turbine_te.dynamo.program import Function, Outputs
 from turbine_te.dynamo.rewrite import Recorder, recording
 from turbine_te.dynamo.sizes import number_as_tensor
+from turbine_te.ops.cache import WRITE_CACHE
 
 aten = torch.ops.aten
 _PARTIAL_WRITES = (aten.index_put.default, aten.slice_scatter.default)
@@ -45,6 +46,8 @@ def guard_writes(function: Function) -> None:
     needed_for_checks = ancestors([passed_node, *reads])
     _move_first(function, needed_for_checks | set(size_checks))
     for position, (old, new) in enumerate(function.outputs.updates):
+        if new.target is WRITE_CACHE and new.args[0] is old:
+            continue  # it fills slots that mean nothing until the call has passed
         writes = _partial_writes(old, new)
         if writes and needed_for_checks.isdisjoint(writes):
             # Masking only the written part lets a large cache be updated in place.

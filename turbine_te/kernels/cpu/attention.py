@@ -11,7 +11,7 @@ from functools import partial
 from typing import Any, ClassVar
 
 from turbine_te.kernels.cpu.builder import Buffer, Builder, Index, Value, minimum
-from turbine_te.kernels.cpu.functions import exp_of_negative
+from turbine_te.kernels.cpu.functions import capped, exp_of_negative
 from turbine_te.kernels.cpu.kernel import CpuKernel
 from turbine_te.kernels.cpu.tile import multiply_tile, transpose
 from turbine_te.kernels.kernel import ceil_div, round_up
@@ -48,6 +48,9 @@ class Attention(CpuKernel):
     scale: float
     causal: bool
     mask: Mask | None
+    follows_cache: bool = False  # the queries stand at the last keys, not at the first
+    window: int = 0  # if causal, a query sees only so many keys
+    soft_cap: float = 0.0
 
     @property
     def query_block(self) -> int:
@@ -79,6 +82,7 @@ class _Workgroup:
         self.columns = range(0, self.width, b.isa.lanes)
         blocks = ceil_div(self.queries, self.width)
         self.first_query = b.workgroup() % blocks * self.width
+        self.offset = self.keys - self.queries if kernel.follows_cache else 0
         self.head = b.workgroup() // blocks % kernel.heads
         self.batch = b.workgroup() // blocks // kernel.heads
 
@@ -100,9 +104,11 @@ class _Workgroup:
         for place in b.range(0, self.padded_depth * self.width, b.isa.lanes):
             self.sums.store(place, zero)
 
-        visible = minimum(self.keys, self.first_query + self.width) if kernel.causal else self.keys
+        visible = minimum(self.keys, self.first_query + self.offset + self.width) if kernel.causal else self.keys
+        seen = self.first_query + self.offset + 1
+        start = seen - minimum(seen, kernel.window) if kernel.window else 0
         initial = [zero.like(-math.inf)] * _VECTORS + [zero] * _VECTORS
-        totals = b.fold(0, visible, _KEY_BLOCK, initial, partial(self._attend, visible))[_VECTORS:]
+        totals = b.fold(start, visible, _KEY_BLOCK, initial, partial(self._attend, visible))[_VECTORS:]
 
         factors = [total.equals(0).select(zero, 1.0 / total) for total in totals]
         for row in b.range(0, kernel.value_depth):
@@ -142,7 +148,8 @@ class _Workgroup:
 
         def adjust(key: Value, peaks: list[Value]) -> list[Value]:
             scores = [
-                self._hide(self._load(self.scores, key, at) * kernel.scale, first + key, at) for at in self.columns
+                self._hide(capped(self._load(self.scores, key, at) * kernel.scale, kernel.soft_cap), first + key, at)
+                for at in self.columns
             ]
             self._store_row(self.scores, key, scores)
             return [peak.at_least(score) for peak, score in zip(peaks, scores, strict=True)]
@@ -202,8 +209,11 @@ class _Workgroup:
                 term = self.mask.load(row).broadcast(lanes)
             score = score + (term.equals(0).select(score.like(-math.inf), 0.0) if mask.boolean else term)
         if self.kernel.causal:
-            ahead = (key - query).convert("index_cast", "i32").convert("sitofp", "f32")
-            score = (b.constant(list(range(lanes)), b.floats) >= ahead).select(score, -math.inf)
+            ahead = (key - query - self.offset).convert("index_cast", "i32").convert("sitofp", "f32")
+            behind = b.constant(list(range(lanes)), b.floats) - ahead
+            score = (behind >= 0).select(score, -math.inf)
+            if self.kernel.window:
+                score = (behind < self.kernel.window).select(score, -math.inf)
         return score
 
     def _load(self, scratch: Buffer, row: Index, column: int) -> Value:

@@ -37,6 +37,11 @@ def gelu_tanh(x: Value) -> Value:
     return x * sigmoid(x * (x * x).fma(0.044715 * slope, slope))
 
 
+def capped(x: Value, cap: float) -> Value:
+    """Squashed to within `cap`, unless that is 0."""
+    return (x / cap).math("tanh") * cap if cap else x
+
+
 def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
     """Horner's rule; the constant term comes first."""
     total = x.like(coefficients[-1])

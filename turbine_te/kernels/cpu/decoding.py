@@ -1,0 +1,99 @@
+"""The attention of one query to a cache. Each key is used once, so its channels lie across the lanes, as stored."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import torch
+
+from turbine_te.kernels.cpu import formats
+from turbine_te.kernels.cpu.builder import Builder, Index, Value, minimum
+from turbine_te.kernels.cpu.functions import capped, exp_of_negative
+from turbine_te.kernels.cpu.kernel import CpuKernel
+
+_AHEAD = 2  # blocks of keys
+
+
+@dataclass(frozen=True)
+class Decoding(CpuKernel):
+    """Operands: the float32 query of `[head, depth]`, then keys and values of `[position, head, depth]` in `dtype`.
+
+    Its size is the number of keys. A workgroup owns one head of the query.
+    """
+
+    name: ClassVar[str] = "decoding"
+    heads: int
+    key_heads: int
+    depth: int
+    value_depth: int
+    dtype: torch.dtype
+    scale: float
+    window: int
+    soft_cap: float
+
+    def workgroups(self, *sizes: Any) -> Any:
+        return self.heads
+
+    def emit(self, b: Builder) -> None:
+        lanes, length, head = b.isa.lanes, b.size(None), b.workgroup()
+        query = b.buffer("f32", self.heads * self.depth)
+        keys, values = (
+            b.buffer(formats.STORAGE[self.dtype], length * (self.key_heads * depth))
+            for depth in (self.depth, self.value_depth)
+        )
+        result, weights = b.buffer("f32", self.heads * self.value_depth), b.scratch("f32", lanes)
+        key_head, zero = head // (self.heads // self.key_heads), b.constant(0, b.floats)
+        columns = _columns(self.value_depth, lanes)
+
+        def row(position: Index, depth: int) -> Index:
+            return (position * self.key_heads + key_head) * depth
+
+        def take_in(first: Value, running: list[Value]) -> list[Value]:
+            """One key for each lane. Keys past the end repeat the last one, and get no weight."""
+            old_peak, total, *sums = running
+            count = minimum(length - first, lanes)
+            rows = [row(minimum(first + lane, length - 1), self.depth) for lane in range(lanes)]
+
+            def multiply(column: Value, products: list[Value]) -> list[Value]:
+                part = self.depth - column if self.depth % lanes else None
+                held = formats.load_floats(query, head * self.depth + column, part)
+                for each in rows:
+                    keys.prefetch(each + column + _AHEAD * lanes * self.key_heads * self.depth)
+                pairs = zip(rows, products, strict=True)
+                return [formats.load_floats(keys, each + column, part).fma(held, product) for each, product in pairs]
+
+            scores = capped(_totals(b.fold(0, self.depth, lanes, [zero] * lanes, multiply)) * self.scale, self.soft_cap)
+            scores = b.mask(count, lanes).select(scores, -math.inf)
+            peak = scores.at_least(old_peak).reduce(Value.at_least)
+            decay, weight = exp_of_negative(old_peak - peak), exp_of_negative(scores - peak)
+            weights.store(0, weight)
+
+            def weigh(lane: Value, sums: list[Value]) -> list[Value]:
+                factor, place = weights.load(lane), row(first + lane, self.value_depth)
+                for column, _ in columns:
+                    values.prefetch(place + column + _AHEAD * lanes * self.key_heads * self.value_depth)
+                loaded = (formats.load_floats(values, place + column, part) for column, part in columns)
+                return [value.fma(factor, each) for value, each in zip(loaded, sums, strict=True)]
+
+            return [peak, total.fma(decay, weight), *b.fold(0, count, 1, [each * decay for each in sums], weigh)]
+
+        start = length - minimum(length, self.window) if self.window else 0
+        _, total, *sums = b.fold(start, length, lanes, [zero.like(-math.inf), *[zero] * (1 + len(columns))], take_in)
+        factor = 1.0 / total.reduce(Value.__add__)
+        for (column, part), each in zip(columns, sums, strict=True):
+            result.store(head * self.value_depth + column, each * factor, part)
+
+
+def _columns(depth: int, lanes: int) -> list[tuple[int, int | None]]:
+    """Where each register of a row starts, and how many lanes it has if not all."""
+    return [(column, depth - column if column + lanes > depth else None) for column in range(0, depth, lanes)]
+
+
+def _totals(vectors: Sequence[Value]) -> Value:
+    """Lane i is the sum of the lanes of vector i."""
+    halves = [list(range(first, 2 * len(vectors), 2)) for first in (0, 1)]
+    while len(vectors) > 1:
+        pairs = zip(vectors[::2], vectors[1::2], strict=True)
+        vectors = [left.shuffle(right, halves[0]) + left.shuffle(right, halves[1]) for left, right in pairs]
+    return vectors[0]
