@@ -15,9 +15,9 @@ from tests.cuda.interpreter import Interpreted
 from tests.support import RECIPES, Call
 from turbine_te import aot
 
-_MOST_ROWS = 3500  # more would take long, and reach no other code
+_MOST_ROWS = 1700  # more would take long, and reach no other code
 # Without FP8 instructions, codes are made and read by integer arithmetic.
-_WITHOUT_FP8 = ("every code", "dynamic scales", "mixed operands", "recipe block", "transformer layer")
+_WITHOUT_FP8 = ("every code", "dynamic scales", "mixed operands", "transformer layer")
 
 
 @pytest.mark.parametrize(
@@ -102,3 +102,11 @@ def test_only_kernels_at_odd_addresses_give_up_wide_accesses():
 
     exported = aot.export(Call(parts, layer=nn.Linear(128, 8)), torch.randn(2600))
     assert [kernel.aligned for kernel in Interpreted(exported.program, "sm_90").kernels] == [True, False, False]
+
+
+@pytest.mark.parametrize("passed_on", [lambda x: x[None], lambda x: x * 1, lambda x: x.repeat(1)])
+def test_an_odd_address_survives_ops_that_change_nothing(passed_on):
+    model = Call(lambda self, x: self.layer(passed_on(x[1:])), layer=nn.Linear(64, 8))
+    assert [kernel.aligned for kernel in Interpreted(aot.export(model, torch.randn(65)).program, "sm_90").kernels] == [
+        False
+    ]

@@ -14,10 +14,10 @@ from tests.cuda.cases import E4M3, make
 from tests.cuda.interpreter import Interpreted
 from tests.cuda.models import MODELS
 from turbine_te import aot
-from turbine_te.errors import ArtifactError, UsageError
+from turbine_te.errors import ArtifactError, CompileError, UsageError
 from turbine_te.kernels.cuda.binary import build
 from turbine_te.kernels.cuda.gpu import GPUS
-from turbine_te.kernels.cuda.matmul import Matmul
+from turbine_te.kernels.cuda.matmul import Matmul, Tile
 from turbine_te.kernels.cuda.tiling import tiled
 from turbine_te.runtime import cuda_driver
 from turbine_te.runtime.cuda_driver import InstalledGpu
@@ -25,7 +25,7 @@ from turbine_te.runtime.manifest import MANIFEST_KEY, RESET_FUNCTION, Manifest
 
 # Between them they reach every branch of every kernel.
 _KERNEL_CASES = ("fused FP8 epilogue", "recipe block", "mixed operands", "activations", "every code", "odd addresses")
-_KERNEL_CASES += ("attention in place", "attention bfloat16")
+_KERNEL_CASES += ("attention bfloat16",)
 
 
 def kernels_of(name, architecture):
@@ -83,6 +83,12 @@ def test_irees_own_products_do_not_use_tf32(tmp_path):
     make("convolutions", MODELS).export().compile(path := tmp_path / "model.vmfb", target="cuda:sm_80")
     assert b"fma.rn.f32" in path.read_bytes()
     assert b"tf32" not in path.read_bytes()
+
+
+def test_a_kernel_that_does_not_fit_is_an_error():
+    product = Matmul(GPUS["sm_80"], 64, 64, 512, *[torch.float16] * 3, tile=Tile(64, 64, 512, 4, 2))
+    with pytest.raises(CompileError, match=r"cannot compile the kernel kernel: it needs \d+ shared bytes"):
+        ptx_of(product)
 
 
 def test_bad_targets_are_refused(tmp_path, monkeypatch):

@@ -74,16 +74,13 @@ def build(launch: Launch, gpu: Gpu, symbol: str, scratch_bytes: int) -> Binary:
     target = GPUTarget("cuda", gpu.capability, 32)
     options = {"num_warps": launch.warps, "enable_fp_fusion": True, "enable_reflect_ftz": launch.flushes}
     options |= {} if gpu.is_hopper else {"ptx_version": _PTX_VERSION}
-    with _own_settings():
+    with _compiling(symbol):
         for stages in range(launch.stages, 0, -1):
             compiled = triton.compile(_source(launch), target, options | {"num_stages": stages})
             if (needs := compiled.metadata).shared <= gpu.shared_bytes:
                 break
         if needs.shared > gpu.shared_bytes or needs.global_scratch_size > scratch_bytes:
-            raise CompileError(
-                f"Triton {triton.__version__} gave the kernel {symbol} more memory than it may have on {gpu.name}: "
-                f"{needs.shared} shared bytes and {needs.global_scratch_size} of scratch"
-            )
+            raise RuntimeError(f"it needs {needs.shared} shared bytes and {needs.global_scratch_size} of scratch")
         ptx, backend = _for_iree(compiled.asm["ptx"], launch, scratch_bytes > 0), make_backend(target)
         ptx = ptx.replace(needs.name, symbol)
         image = backend.make_cubin(ptx, {}, backend.parse_options(options), gpu.capability) if gpu.is_hopper else None
@@ -91,12 +88,15 @@ def build(launch: Launch, gpu: Gpu, symbol: str, scratch_bytes: int) -> Binary:
 
 
 @contextmanager
-def _own_settings() -> Iterator[None]:
+def _compiling(symbol: str) -> Iterator[None]:
     """Triton's cache cannot see a change in a constant's methods, and line information holds this machine's paths."""
     knobs = triton.knobs
     with _settings_lock, tempfile.TemporaryDirectory() as folder, knobs.cache.scope(), knobs.compilation.scope():
         knobs.cache.dir, knobs.compilation.disable_line_info = folder, True
-        yield
+        try:
+            yield
+        except (triton.TritonError, RuntimeError) as error:
+            raise CompileError(f"Triton {triton.__version__} cannot compile the kernel {symbol}: {error}") from error
 
 
 def _source(launch: Launch) -> Any:

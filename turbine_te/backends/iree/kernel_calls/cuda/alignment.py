@@ -21,8 +21,7 @@ from turbine_te.kernels.cuda.hopper import HopperMatmul
 aten = torch.ops.aten
 _PARTS = (aten.slice.Tensor, aten.select.int)
 _JOINS = (aten.cat.default, aten.slice_scatter.default, aten.select_scatter.default, aten.constant_pad_nd.default)
-# These may turn out to change nothing, and then leave the memory where it is.
-_KEEPS = (aten.reshape.default, aten.view.dtype, aten.permute.default, aten.expand.default, aten._to_copy.default)
+_KEEPS = (aten.reshape, aten.view, aten.unsqueeze, aten.permute, aten.expand, aten.repeat, aten.flip, aten._to_copy)
 
 
 def mark_unaligned(function: Function) -> None:
@@ -47,16 +46,22 @@ def _may_start_oddly(node: Any, odd_results: set[Node]) -> bool:
         start = given.get("index", given.get("start")) or 0
         if _is_odd(value_of(node.args[0]), given["dim"], start):
             return True
-    passes_on = node.target in (*_PARTS, *_KEEPS, *_JOINS)
+    passes_on = node.target in (*_PARTS, *_JOINS) or _may_stay(node)
     return node in odd_results or (passes_on and _may_start_oddly(node.all_input_nodes[0], odd_results))
 
 
 def _may_be_joined_oddly(node: Node) -> bool:
     return any(
         (user.target in _JOINS and _joins_oddly(user))
-        or (user.target in (*_KEEPS, *_JOINS) and _may_be_joined_oddly(user))
+        or ((user.target in _JOINS or _may_stay(user)) and _may_be_joined_oddly(user))
         for user in node.users
     )
+
+
+def _may_stay(node: Node) -> bool:
+    """Whether the op may turn out to change nothing, as `x * 1` does, and so leave its one tensor where it is."""
+    is_pointwise = torch.Tag.pointwise in getattr(node.target, "tags", ())
+    return len(node.all_input_nodes) == 1 and (is_pointwise or getattr(node.target, "overloadpacket", None) in _KEEPS)
 
 
 def _joins_oddly(node: Node) -> bool:
