@@ -169,8 +169,9 @@ def test_windows(deploy):
 
 
 @pytest.mark.parametrize("kind", [torch.nn.Conv2d, torch.nn.ConvTranspose2d])
-def test_a_grouped_convolution_of_one_image_of_any_size(deploy, kind):
-    model = kind(4, 8, 3, stride=2, padding=1, groups=2)
+@pytest.mark.parametrize("groups", [2, 4])
+def test_a_grouped_convolution_of_one_image_of_any_size(deploy, kind, groups):
+    model = kind(4, 4, 3, stride=2, padding=1, groups=groups)
     run = deploy(model, torch.ones(1, 4, 9, 8), dynamic_shapes=({2: AUTO, 3: AUTO},))
     assert_same(run, model, torch.randn(1, 4, 6, 13))
 

@@ -90,7 +90,7 @@ RULES: Rules = {
     aten._int_mm.default: lambda left, right: left.int() @ right.int(),
     aten.addmm.default: _addmm,
     aten.addbmm.default: _addbmm,
-    aten.bilinear.default: _bilinear,
+    aten.bilinear.default: in_float(_bilinear),
     aten.lstm.input: _lstm,
     aten._cdist_forward.default: in_float(_distances),
     aten._pdist_forward.default: in_float(_distances_of_pairs),

@@ -31,12 +31,13 @@ def _mm(left: Tensor, right: Tensor) -> Any:
 
 
 def _convolution(x: Tensor, weight: Tensor, *settings: Any) -> Any:
-    """IREE cannot compile groups of several channels on a single input of dynamic size."""
+    """IREE cannot compile a transposed depthwise one, nor other groups on a single input of dynamic size."""
     if x.dtype in HALVES:
         return in_float32(aten.convolution.default, x, weight, *settings)
-    groups, is_dynamic = settings[-1], any(static(size) is None for size in x.shape)
+    transposed, _, groups = settings[-3:]
     is_depthwise = static(weight.shape[0]) == static(groups) and is_one(weight.shape[1])
-    fails = is_dynamic and is_one(x.shape[0]) and not (is_one(groups) or is_depthwise)
+    is_single_and_dynamic = is_one(x.shape[0]) and any(static(size) is None for size in x.shape)
+    fails = not is_one(groups) and (transposed if is_depthwise else is_single_and_dynamic)
     return as_product(x, weight, *settings) if fails else NotImplemented
 
 
