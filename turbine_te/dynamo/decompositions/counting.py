@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from turbine_te.dynamo.decompositions.masks import first_true, where_true
-from turbine_te.dynamo.decompositions.tools import check, in_float, own_indices, positions, read_size
+from turbine_te.dynamo.decompositions.tools import check, own_indices, positions, read_size
 from turbine_te.dynamo.rewrite import Rules
 from turbine_te.dynamo.sizes import static
 
@@ -101,7 +101,11 @@ def _outer_edges(x: Tensor, given: Sequence[float] | None, margin: float) -> tup
 
 def _histc(x: Tensor, bins: int = 100, min: float = 0, max: float = 0) -> Tensor:  # named as in the op's schema
     low, high = _outer_edges(x, None if min == max else (min, max), 1)
-    places = torch.where((x >= low) & (x <= high), (x - low) * bins / (high - low), -1).long().clamp(max=bins - 1)
+    # Eager rounds each step to the tensor's type, which in half precision decides between bins.
+    wide = torch.promote_types(x.dtype, torch.float32)
+    offsets, width = ((each.to(wide) - low.to(wide)).to(x.dtype).to(wide) for each in (x, high))
+    quotients = ((offsets * bins).to(x.dtype).to(wide) / width).to(x.dtype)
+    places = torch.where((x >= low) & (x <= high), quotients, -1).long().clamp(max=bins - 1)
     return _tally(places, bins, torch.ones_like(places)).to(x.dtype)
 
 
@@ -141,7 +145,7 @@ RULES: Rules = {
     aten.unique_dim.default: _unique_slices,
     aten.repeat_interleave.Tensor: _repeated_positions,
     aten.bincount.default: _bincount,
-    aten.histc.default: in_float(_histc),
+    aten.histc.default: _histc,
     aten.histogram.bin_ct: _histogram,
     aten.histogram.bins_tensor: _histogram,
     aten.tril_indices.default: lambda *args, **options: _triangle_positions(False, *args, **options),

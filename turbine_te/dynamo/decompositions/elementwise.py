@@ -130,6 +130,7 @@ RULES: Rules = {
     aten.fake_quantize_per_tensor_affine_cachemask.default: _fake_quantize,
     aten.fake_quantize_per_channel_affine_cachemask.default: _fake_quantize_channels,
     aten.fake_quantize_per_tensor_affine.tensor_qparams: lambda *args: _fake_quantize(*args)[0],
+    torch.ops.prims.convert_element_type.default: lambda x, dtype: x.to(dtype),
     aten.fmax.default: partial(_ignoring_nan, torch.maximum),
     aten.fmin.default: partial(_ignoring_nan, torch.minimum),
     aten.copysign.Tensor: in_float(_copy_sign),
