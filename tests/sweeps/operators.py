@@ -150,4 +150,5 @@ def _nearer(got, eager, exact):
     """Eager rounds each step of some ops to bfloat16. To agree with float32 instead is as right."""
     if exact.shape != eager.shape:
         return eager
-    return torch.where((got - exact).abs() < (got - eager).abs(), exact.to(eager.dtype), eager)
+    is_nearer = ((got - exact).abs() < (got - eager).abs()) | (eager.isnan() & ~got.isnan())
+    return torch.where(is_nearer, exact.to(eager.dtype), eager)
