@@ -84,6 +84,11 @@ def _linear_cross_entropy(x: Tensor, matrix: Tensor, target: Tensor, bias: Tenso
     return functional.cross_entropy(functional.linear(x, matrix, bias), target, weight, **options), None, None, None
 
 
+def _each_cross_entropy(x: Tensor, matrix: Tensor, target: Tensor, bias: Tensor | None, *settings: Any) -> Any:
+    weight, ignored = settings[:2]
+    return _linear_cross_entropy(x, matrix, target, bias, weight, "none", ignored, 0.0)[0]
+
+
 RULES: Rules = {
     aten.matmul.default: _matmul,
     aten.mm.default: _matmul,
@@ -97,4 +102,5 @@ RULES: Rules = {
     aten._grouped_mm.default: _grouped_product,
     "transformers::grouped_mm_fallback": _grouped_product,
     "torch_nn::_linear_cross_entropy_batch_chunked": _linear_cross_entropy,
+    "torch_nn::_linear_cross_entropy_batch_chunked_no_reduction": _each_cross_entropy,
 }
