@@ -272,3 +272,18 @@ def test_two_buffers_that_end_with_one_value(deploy):
     run = deploy(model, torch.ones(4))
     for _ in range(3):
         assert_same(run, model, torch.randn(4))
+
+
+@pytest.mark.parametrize(
+    "view", [lambda a: a[1:], lambda a: a.to(torch.float32), torch.nn.Dropout().eval(), torch.clone]
+)
+def test_a_view_from_before_a_store_shows_it_and_a_copy_does_not(deploy, view):
+    def forward(self, x):
+        earlier = view(self.a)
+        self.a.copy_(x).copy_(self.a * 2)
+        return earlier + 0, self.a + 0
+
+    model = Call(forward, a=torch.zeros(4))
+    run = deploy(model, torch.ones(4))
+    for _ in range(2):
+        assert_same(run, model, torch.randn(4))

@@ -6,6 +6,7 @@ from torch.export import Dim
 from torch.nn.functional import scaled_dot_product_attention as attention
 
 from tests.support import TARGETS, Call
+from turbine_te.ops.cache import attend_to_cache
 
 
 def variants(query, key, value, mask):
@@ -67,3 +68,31 @@ def test_nan_reaches_only_the_queries_that_meet_it(build):
     actual = build(Call(attention), query, key, value)(query, key, value)
     torch.testing.assert_close(actual, attention(query, key, value), equal_nan=True)
     assert actual.isnan().sum() == 8
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize(
+    ("depth", "window", "cap", "dtype"), [(20, 0, 0.0, torch.float32), (64, 37, 3.0, torch.bfloat16)]
+)
+def test_attention_to_a_cache(build, target, depth, window, cap, dtype):
+    def attend(one, many, keys, values, position):
+        at = position.item()
+        torch._check(at >= 0)
+        return [attend_to_cache(query, keys, values, at, 0.3, window, cap) for query in (one, many)]
+
+    one, many, keys, values = (torch.randn(1, *size, depth).to(dtype) for size in ((1, 6), (40, 6), (300, 2), (300, 2)))
+    run = build(Call(attend), one, many, keys, values, torch.tensor(0), target=target)
+    assert run.manifest.kernels == {"decoding": 1, "attention": 1}
+    for position in (0, 15, 16, 260):
+        unfilled = [each.index_fill(1, torch.arange(position + 40, 300), torch.nan) for each in (keys, values)]
+        for query, actual in zip((one, many), run(one, many, *unfilled, torch.tensor(position)), strict=True):
+            q, k, v = (
+                each.double().transpose(1, 2)
+                for each in (query, keys.repeat_interleave(3, 2), values.repeat_interleave(3, 2))
+            )
+            scores = q @ k.mT * 0.3
+            behind = torch.arange(query.shape[1])[:, None] + position - torch.arange(300)
+            scores = ((scores / cap).tanh() * cap if cap else scores).masked_fill(
+                (behind < 0) | (behind >= (window or 300)), -torch.inf
+            )
+            torch.testing.assert_close(actual, (scores.softmax(-1) @ v).transpose(1, 2).to(dtype))

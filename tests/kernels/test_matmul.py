@@ -1,3 +1,5 @@
+import copy
+
 import numpy as np
 import pytest
 import torch
@@ -8,8 +10,16 @@ from torch.export import Dim
 from torch.nn import functional
 
 import turbine_te as tte
-from tests.support import TARGETS, Call, assert_same_bits, awkward_values, reference_codes, reference_scale
-from turbine_te import ops
+from tests.support import (
+    TARGETS,
+    Call,
+    assert_same_bits,
+    awkward_values,
+    reference_codes,
+    reference_scale,
+    relative_error,
+)
+from turbine_te import aot, ops
 
 DYNAMIC_ROWS = (({0: Dim("rows", min=1)},),)
 ROWS = (1, 2, 3, 4, 5, 7, 8, 9, 13, 144, 145, 301)
@@ -172,3 +182,14 @@ def test_weights_that_are_inputs_or_transposed(build):
     run = build(model, x, w)
     assert run.manifest.kernels["matmul"] == 4
     torch.testing.assert_close(run(x, w), model(x, w))
+
+
+@pytest.mark.parametrize("rows", [1, 30])
+def test_float32_weights_that_fit_bfloat16_are_stored_so_and_lose_nothing(tmp_path, rows):
+    exact, x = nn.Linear(512, 512).bfloat16().float(), torch.randn(rows, 512)
+    inexact = copy.deepcopy(exact)
+    inexact.weight[-1, -1] += 2**-20
+    for name, model in (("exact", exact), ("inexact", inexact)):
+        aot.export(model, x).compile(tmp_path / name)
+        assert relative_error(tte.load(tmp_path / name)(x), model(x)) < 1e-6
+    assert (tmp_path / "exact").stat().st_size < 0.6 * (tmp_path / "inexact").stat().st_size

@@ -69,6 +69,17 @@ def test_checkpoints_of_the_compressed_tensors_library(deploy, tmp_path, preset)
         assert relative_error(each(IDS).logits, expected) < 1e-3
 
 
+def test_a_checkpoint_generates_from_its_own_cache(tmp_path):
+    write_with_compressed_tensors(tmp_path, "FP8_DYNAMIC")
+    model = tte.from_pretrained(tmp_path)
+    expected = model.generate(IDS[:1], max_new_tokens=12, do_sample=False)[0, IDS.shape[1] :].tolist()
+    exported = tte.llm.export(model, max_length=32)
+    exported.compile(tmp_path / "model.vmfb")
+    exported.save_onnx(tmp_path / "model.onnx")
+    for name in ("model.vmfb", "model.onnx"):
+        assert list(tte.llm.generate(tmp_path / name, IDS[:1], 12)) == expected
+
+
 def scale_per_tile(weight, height, width):
     rows = [row.split(width or weight.shape[1], 1) for row in weight.split(height or weight.shape[0])]
     return torch.tensor([[reference_scale(tile.numpy().reshape(-1))[0] for tile in row] for row in rows])

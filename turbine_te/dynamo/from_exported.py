@@ -17,6 +17,7 @@ from turbine_te.dynamo.copy_graph import copy_body
 from turbine_te.dynamo.functionalize import functionalize, needs_functionalizing
 from turbine_te.dynamo.nodes import arguments, source_line
 from turbine_te.dynamo.passes.apply_autocast import apply_autocast
+from turbine_te.dynamo.passes.apply_stores import apply_stores, are_plain_stores
 from turbine_te.dynamo.passes.check_run_time_sizes import check_run_time_sizes
 from turbine_te.dynamo.passes.expand_custom_ops import expand_custom_ops
 from turbine_te.dynamo.passes.inline_sizes import inline_sizes
@@ -47,7 +48,8 @@ def read_exported(
     source, guards = Source(program, {}, autocast), program._guards_code
     positional_names = program.module_call_graph[0].signature.forward_arg_names
     constants = dict(program.constants)
-    if any(map(needs_functionalizing, nodes)):
+    writes = list(filter(needs_functionalizing, nodes))
+    if writes and not are_plain_stores(program.graph, writes):
         program, autocast = functionalize(program, autocast), None
 
     specs, placeholders = program.graph_signature.input_specs, program.graph.find_nodes(op="placeholder")
@@ -81,6 +83,7 @@ def read_exported(
     values = copy_body(program.graph_module, function.graph, copies, autocast)
     function.graph.output(None)
     function.outputs = _sort_outputs(program, values, [copies[node] for node in placeholders])
+    apply_stores(function)
     _refuse_twins(
         function, [(spec.target, copies[node]) for spec, node in zip(specs, placeholders, strict=True) if node.users]
     )

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable
-from functools import wraps
+from functools import partial, wraps
 from typing import Any
 
 import torch
@@ -83,12 +83,19 @@ def _masked_select(input: Tensor, mask: Tensor) -> Tensor:
     return torch.masked_select(*torch.broadcast_tensors(input, mask))
 
 
+def _dropout(function: Callable[..., Tensor], input: Tensor, p: float, training: bool, inplace: bool) -> Tensor:
+    """Switched off, it returns its very argument, so that a write to either shows in both. torch would trace a copy."""
+    return function(input, p, training, inplace) if training and p else input
+
+
+_DROPOUTS = (functional.dropout, functional.dropout1d, functional.dropout2d, functional.dropout3d)
 _SPELLINGS: dict[Any, Callable[..., Any]] = {
     Tensor.__setitem__: _set_item,
     functional.max_pool1d: _max_pool1d,
     torch.max_pool1d: _max_pool1d,
     torch.masked_select: _masked_select,
     Tensor.masked_select: _masked_select,
+    **{function: partial(_dropout, function) for function in _DROPOUTS},
     **recurrent.SPELLINGS,
 }
 

@@ -11,7 +11,7 @@ from turbine_te.aot import IREE, AbstractIndex, AbstractTensor
 from turbine_te.errors import ExportError, UsageError
 from turbine_te.llm.adapter import AttentionCall, adapted, last_logits
 from turbine_te.llm.rotations import Rotation, find_rotations, fix_frequencies, frequency_tables
-from turbine_te.ops.cache import attend_to_cache, write_cache
+from turbine_te.ops.cache import attend_to_cache, position_for, write_cache
 from turbine_te.runtime.manifest import LanguageModel
 
 _PROBE_TOKENS, _PROBE_OFFSET = 4, 59
@@ -72,11 +72,9 @@ def _with_cache(
         return AbstractTensor(1, capacity, *example.shape[2:], dtype=example.dtype)
 
     def append(self: Any, ids: Tensor) -> Tensor:
-        position, tokens = self.filled.item(), ids.shape[1]
-        if tokens == 0:
+        if (tokens := ids.shape[1]) == 0:
             raise UsageError("it needs at least one token")
-        full = f"the cache is full: these tokens would take it past max_length={capacity}"
-        torch.ops.aten._assert_scalar.default(position + tokens <= capacity, full)
+        position: Any = position_for(self.filled.tensor, tokens, capacity).item()
         torch._check(position >= 0)
 
         def attend(call: AttentionCall) -> Tensor:

@@ -6,7 +6,21 @@ import torch
 from torch import Tensor
 
 from turbine_te.errors import UsageError
-from turbine_te.ops.registry import pure_op
+from turbine_te.ops.lowering import register_lowering
+from turbine_te.ops.registry import NAMESPACE, pure_op
+
+
+@torch.library.custom_op(f"{NAMESPACE}::position_for", mutates_args=())
+def position_for(filled: Tensor, tokens: int, capacity: int) -> Tensor:
+    """`filled`, once it is known that the tokens fit. A check in plain sight would be traced for two tokens or more."""
+    position = filled.item()
+    message = f"the cache is full: these tokens would take it past max_length={capacity}"
+    torch.ops.aten._assert_scalar.default(position + tokens <= capacity, message)
+    return torch.full((), position, dtype=filled.dtype)
+
+
+position_for.register_fake(lambda filled, tokens, capacity: torch.empty_like(filled))
+register_lowering(position_for)
 
 
 def _like_cache(cache: Tensor, update: Tensor, position: int) -> Tensor:
@@ -23,7 +37,7 @@ def _like_cache(cache: Tensor, update: Tensor, position: int) -> Tensor:
 
 @pure_op(_like_cache)
 def write_cache(cache: Tensor, update: Tensor, position: int) -> Tensor:
-    """The caller checks that it fits. Slots from `position` on mean nothing yet, so a failed call may fill them."""
+    """`position` is from `position_for`. Slots from there on mean nothing yet, so a failed call may fill them."""
     return cache.slice_scatter(update, 1, position, position + update.shape[1])
 
 

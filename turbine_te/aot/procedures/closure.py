@@ -1,5 +1,6 @@
 """The models and tensors that procedures reach. Tracing follows only those that the traced module holds."""
 
+import inspect
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -47,6 +48,7 @@ class Closure:
 
 
 def models_named_by(function: Callable[..., Any]) -> Iterator[nn.Module]:
-    """The function itself, its object, and its closed-over and global variables, where those are modules."""
+    """The function itself, its object and its variables, and those of functions among them, where they are modules."""
     values = [function, *(value for _, _, value in variables_of(function))]
+    values += [value for each in values[1:] if inspect.isfunction(each) for _, _, value in variables_of(each)]
     return (value for value in values if isinstance(value, nn.Module))

@@ -161,7 +161,7 @@ class Trace(TorchFunctionMode):
         if statically_known_true(condition):
             return
         if free_unbacked_symbols(condition) and not statically_known_false(condition):
-            self._word(condition, message)
+            self.findings.messages[condition.node.shape_env, canonicalize_bool_expr(expression(condition))] = message
         else:
             self._meet(condition, message)
         torch._check(condition)
@@ -173,9 +173,6 @@ class Trace(TorchFunctionMode):
             self._steering.append((condition, message))
         elif not statically_known_true(condition):
             self._meet(condition, message)
-
-    def _word(self, condition: Any, message: str) -> None:
-        self.findings.messages[condition.node.shape_env, canonicalize_bool_expr(expression(condition))] = message
 
     def _meet(self, condition: Any, message: str) -> None:
         if statically_known_false(condition):
@@ -229,8 +226,6 @@ class Trace(TorchFunctionMode):
             self.findings.differentiates = True
             raise Restart([], [])
         args, kwargs = self.resolved((args, kwargs or {}))
-        if func is torch.ops.aten._assert_scalar.default and isinstance(args[0], torch.SymBool):
-            self._word(*args)
         self.gradients.note(func, args)
         return self.equipped(func(*args, **kwargs))
 

@@ -24,6 +24,7 @@ from turbine_te.dynamo.describe import describe
 from turbine_te.dynamo.nodes import refuse_unsupported
 from turbine_te.dynamo.overrides import choose_overrides
 from turbine_te.dynamo.passes.fold_constants import fold_constants
+from turbine_te.dynamo.passes.mark_narrow_weights import mark_narrow_weights
 from turbine_te.dynamo.passes.simplify import simplify
 from turbine_te.dynamo.program import STORED, Program
 from turbine_te.dynamo.rewrite import apply_rules
@@ -46,6 +47,7 @@ def build_module(program: Program, target: Target | None, context: ir.Context) -
     for function in program.functions:
         choose_overrides(function, "mlir")
     if target:
+        mark_narrow_weights(program)
         for function in program.functions:
             use_kernels(function, target.processor)
     prepare, prepared, _ = fold_constants(program)

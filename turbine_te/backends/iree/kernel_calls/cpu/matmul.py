@@ -8,6 +8,7 @@ from turbine_te.backends.iree.kernel_calls.call import KernelCaller, calling
 from turbine_te.backends.iree.kernel_calls.product import Operand, Product
 from turbine_te.backends.iree.kernel_calls.rows import RowKernels, quantize_rows
 from turbine_te.dynamo.fusion import find_epilogue
+from turbine_te.dynamo.passes.mark_narrow_weights import fits_bfloat16
 from turbine_te.dynamo.program import Function
 from turbine_te.dynamo.sizes import static
 from turbine_te.kernels.cpu.functions import ACTIVATIONS, COMBINATIONS
@@ -23,7 +24,8 @@ _FITS_BFLOAT16 = (torch.bfloat16, *FP8_DTYPES)
 def replace_product(function: Function, isa: Isa, row_kernels: RowKernels, node: Node, product: Product) -> None:
     x, weight = product.x, product.weight
     paired = isa.bf16_dot and x.example.dtype in _FITS_BFLOAT16 and weight.example.dtype in _FITS_BFLOAT16
-    panels = Panels(isa, product.columns, product.depth, weight.example.dtype, paired)
+    stored_as = torch.bfloat16 if fits_bfloat16(weight.values) else weight.example.dtype
+    panels = Panels(isa, product.columns, product.depth, stored_as, paired)
     epilogue = find_epilogue(node, {*ACTIVATIONS, *COMBINATIONS})
 
     with calling(function, epilogue.last) as caller:
@@ -43,7 +45,7 @@ def replace_product(function: Function, isa: Isa, row_kernels: RowKernels, node:
         )
         operands = [
             activations,
-            panels.pack(values(weight.values)),
+            panels.pack(values(weight.values).to(stored_as)),
             x_scale,
             None if weight_scale is None else panels.pack_columns(weight_scale),
             None if bias is None else panels.pack_columns(bias.expand(product.columns).unsqueeze(1)),

@@ -1,0 +1,82 @@
+"""Times a language model's prompt and its next tokens, beside llama.cpp: `python -m benchmarks.decoding [MODEL]`."""
+
+import argparse
+import statistics
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+
+import turbine_te as tte
+from benchmarks.limits import measure_limits
+from benchmarks.llama_cpp_peer import LlamaCpp
+from turbine_te.runtime import machine
+
+TOKENS = 32  # decoded in each round
+
+
+def ours(model: Any, path: Path, max_length: int, threads: int) -> tuple[Any, int]:
+    """Also the bytes of weights that a token reads: all but the embedding table, of which the head has its own copy."""
+    started = time.perf_counter()
+    tte.llm.export(model, max_length=max_length).compile(path)
+    print(f"{path.name} took {time.perf_counter() - started:.0f} s to export and compile", flush=True)
+    return tte.load(path, threads=threads), path.stat().st_size - model.get_input_embeddings().weight.nbytes
+
+
+def one_round(engine: Any, ids: Any) -> tuple[float, float]:
+    """The seconds for the prompt, and the median for a token after it."""
+    time.sleep(0.15)  # for the last engine's workers to stop spinning
+    engine.reset()
+    times = [time.perf_counter()]
+    engine.prefill(ids[:, :-TOKENS])
+    for token in np.split(ids[:, -TOKENS:], TOKENS, axis=1):
+        times.append(time.perf_counter())
+        engine.decode(token)
+    times.append(time.perf_counter())
+    return times[1] - times[0], float(np.median(np.diff(times[1:])))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M")
+    parser.add_argument("--contexts", type=int, nargs="+", default=[128, 2048])
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--threads", type=int, default=machine.allowed_cores())
+    parser.add_argument("--float32", action="store_true", help="also time our module with no FP8")
+    options = parser.parse_args()
+
+    model = transformers.AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32)
+    text = transformers.AutoTokenizer.from_pretrained(options.model)(argparse.__doc__, return_tensors="np").input_ids
+    max_length = max(options.contexts) + TOKENS
+    with tempfile.TemporaryDirectory() as name, torch.no_grad():
+        folder = Path(name)
+        engines = {"turbine_te FP8": ours(tte.quantize(model), folder / "fp8.vmfb", max_length, options.threads)}
+        if options.float32:
+            engines["turbine_te float32"] = ours(model, folder / "float32.vmfb", max_length, options.threads)
+        for kind in ("Q8_0", "F32"):
+            peer = LlamaCpp(model, kind, folder, max_length, options.threads)
+            engines[f"llama.cpp {kind}"] = peer, peer.weight_bytes
+
+        limit = measure_limits(options.threads, "host", folder).bytes_per_second
+        print(f"memory is read at {limit / 1e9:.1f} GB/s")
+        exact = model(torch.from_numpy(text[:, :64])).logits[0, -1].numpy()
+        print(f"{'engine':20}{'context':>8}{'prompt ms':>11}{'token ms':>10}{'tokens/s':>10}{'GB/s':>7}{'error':>9}")
+        for context in options.contexts:
+            ids = np.resize(text, (1, context + TOKENS))
+            rounds = [
+                {label: one_round(each[0], ids) for label, each in engines.items()} for _ in range(options.rounds)
+            ]
+            for label, (engine, weight_bytes) in engines.items():
+                prompt, token = map(statistics.median, zip(*(each[label] for each in rounds), strict=True))
+                engine.reset()
+                error = np.linalg.norm(engine.prefill(text[:, :64])[0] - exact) / np.linalg.norm(exact)
+                figures = f"{prompt * 1e3:11.1f}{token * 1e3:10.2f}{1 / token:10.0f}{weight_bytes / token / 1e9:7.1f}"
+                print(f"{label:20}{context:8}{figures}{error:9.1e}", flush=True)
+
+
+if __name__ == "__main__":
+    main()
