@@ -11,7 +11,7 @@ from torch.fx import Node
 
 from turbine_te.backends.iree.copies import Copier
 from turbine_te.backends.iree.overrides import cast_tensor
-from turbine_te.backends.iree.scalars import constant
+from turbine_te.backends.iree.scalars import constant, create
 from turbine_te.backends.iree.syntax import builtin_type
 from turbine_te.dynamo import regions as nodes
 from turbine_te.dynamo.nodes import value_of
@@ -39,27 +39,29 @@ class ControlFlow:
         op = scf.IfOp(tensor.extract(self.value(predicate), []), types, has_else=True)
         for region, block in zip(regions, (op.then_block, op.else_block), strict=True):
             with ir.InsertionPoint(block):
-                own = self._own(self.inline(region, values), value_of(region.outputs.results))
+                examples = value_of(region.outputs.results)
+                own = self._apart(self._own(self.inline(region, values), examples), examples)
                 scf.YieldOp(list(map(cast_tensor, own, types)))
         return list(op.results)
 
     def _loop(self, results: Any, regions: Any, inputs: Any, carried: int) -> list[ir.Value]:
         values, types = list(map(self.value, inputs)), list(map(_type, results))
-        op = scf.WhileOp(types, self._own(values, results))
+        op = scf.WhileOp(types, self._apart(self._own(values, results), results))
         before, after = op.before.blocks.append(*types), op.after.blocks.append(*types)
         with ir.InsertionPoint(before):
             *new, goes_on = self.inline(regions[0], [*self._sized(before.arguments, results), *values[carried:]])
             scf.ConditionOp(tensor.extract(goes_on, []), list(map(cast_tensor, new, types)))
         with ir.InsertionPoint(after):
             new = self.inline(regions[1], [*self._sized(after.arguments, results), *values[carried:]])
-            scf.YieldOp(self._own(new, results))
+            scf.YieldOp(self._apart(self._own(new, results), results))
         return self._sized(op.results, results)
 
     def _scan(self, results: Any, regions: Any, inputs: Any, carried: int, scanned: int) -> list[ir.Value]:
         values, end = list(map(self.value, inputs)), carried + scanned
         stacks = [flow.tensor_empty(_type(each), self.dims(each)) for each in results[carried:]]
         count = tensor.dim(values[carried], zero := constant(0, "index"))
-        op = scf.ForOp(zero, count, constant(1, "index"), [*self._own(values[:carried], results), *stacks])
+        start = self._apart([*self._own(values[:carried], results), *stacks], results)
+        op = scf.ForOp(zero, count, constant(1, "index"), start)
         with ir.InsertionPoint(op.body):
             state, step = self._sized(op.inner_iter_args, results), op.induction_variable
             rows = [
@@ -69,13 +71,19 @@ class ControlFlow:
             new = self.inline(regions[0], [*state[:carried], *rows, *values[end:]])
             written = zip(new[carried:], state[carried:], value_of(regions[0].outputs.results[carried:]), strict=True)
             stacks = [tensor.insert_slice(value, stack, *self._window(row, step)) for value, stack, row in written]
-            scf.YieldOp([*self._own(new[:carried], results), *stacks])
+            scf.YieldOp(self._apart([*self._own(new[:carried], results), *stacks], results))
         return self._sized(op.results, results)
 
     def _own(self, values: Sequence[ir.Value], examples: Sequence[Tensor]) -> list[ir.Value]:
         """IREE fails where the memory of a constant or an input joins other memory."""
         pairs = zip(values, examples, strict=False)
         return [self.copy(cast_tensor(value, _type(example)), self.dims(example)) for value, example in pairs]
+
+    def _apart(self, values: Sequence[ir.Value], examples: Sequence[Tensor]) -> list[ir.Value]:
+        """Hides where tensors lie in a shared allocation. Where paths join, IREE can take a dynamic offset for 0."""
+        if not any(map(self.dims, examples)):
+            return list(values)
+        return self._sized([create("util.optimization_barrier", value.type, value) for value in values], examples)
 
     def _window(self, row: Tensor, step: ir.Value) -> tuple[Any, ...]:
         """The dynamic and then the static offsets, sizes and strides of one row."""
