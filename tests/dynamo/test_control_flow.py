@@ -76,6 +76,9 @@ PROGRAMS = {
     "loops in loops": loops_in_loops,
     "scan": lambda x: scan(lambda total, row: (total + row, (total * row, row.sum())), torch.zeros(4), x, reverse=True),
     "scan of columns": lambda x: scan(lambda last, column: (column * 1, last - column), x[:, 0] * 0, x, dim=1),
+    "a map of scans": lambda x: map_rows(
+        lambda row: scan(lambda sum, one: (sum + one, sum * 2), row[0] * 0, row)[1], x
+    ),
     "map": lambda x: map_rows(lambda row, other: row * other.sum(0), x, x + 1),
 }
 

@@ -12,6 +12,7 @@ from torch.fx import Node
 from turbine_te.backends.iree.copies import Copier
 from turbine_te.backends.iree.overrides import cast_tensor
 from turbine_te.backends.iree.scalars import constant, create
+from turbine_te.backends.iree.stacks import Stack
 from turbine_te.backends.iree.syntax import builtin_type
 from turbine_te.dynamo import regions as nodes
 from turbine_te.dynamo.nodes import value_of
@@ -58,21 +59,24 @@ class ControlFlow:
 
     def _scan(self, results: Any, regions: Any, inputs: Any, carried: int, scanned: int) -> list[ir.Value]:
         values, end = list(map(self.value, inputs)), carried + scanned
-        stacks = [flow.tensor_empty(_type(each), self.dims(each)) for each in results[carried:]]
+        shapes = [(_type(each), self.dims(each)) for each in results[carried:]]
+        stacks = [Stack(self.copy(flow.tensor_empty(kind, sizes), sizes), sizes) for kind, sizes in shapes]
         count = tensor.dim(values[carried], zero := constant(0, "index"))
-        start = self._apart([*self._own(values[:carried], results), *stacks], results)
-        op = scf.ForOp(zero, count, constant(1, "index"), start)
+        results = results[:carried]
+        op = scf.ForOp(zero, count, constant(1, "index"), self._apart(self._own(values, results), results))
         with ir.InsertionPoint(op.body):
             state, step = self._sized(op.inner_iter_args, results), op.induction_variable
             rows = [
                 tensor.extract_slice(_type(row), whole, *self._window(row, step))
                 for whole, row in zip(values[carried:end], value_of(regions[0].inputs[carried:end]), strict=True)
             ]
-            new = self.inline(regions[0], [*state[:carried], *rows, *values[end:]])
-            written = zip(new[carried:], state[carried:], value_of(regions[0].outputs.results[carried:]), strict=True)
-            stacks = [tensor.insert_slice(value, stack, *self._window(row, step)) for value, stack, row in written]
-            scf.YieldOp(self._apart([*self._own(new[:carried], results), *stacks], results))
-        return self._sized(op.results, results)
+            new = self.inline(regions[0], [*state, *rows, *values[end:]])
+            for value, stack, row in zip(
+                new[carried:], stacks, value_of(regions[0].outputs.results[carried:]), strict=True
+            ):
+                stack.store(tensor.insert_slice(value, stack.load(), *self._window(row, step)))
+            scf.YieldOp(self._apart(self._own(new, results), results))
+        return [*self._sized(op.results, results), *(self.copy(stack.end(), stack.sizes) for stack in stacks)]
 
     def _own(self, values: Sequence[ir.Value], examples: Sequence[Tensor]) -> list[ir.Value]:
         """IREE fails where the memory of a constant or an input joins other memory."""
