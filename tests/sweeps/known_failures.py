@@ -4,6 +4,7 @@ from tests.sweeps.outcomes import NOT_CAPTURED, REFUSED, RIGHT
 
 REFUSALS = {
     **dict.fromkeys(("svd", "pinverse", "norm.nuc"), "singular values take an iteration that runs until it converges"),
+    "histogramdd": "it has no rule",
     "hash_tensor": "it needs the bits of floats, which ONNX cannot read",
 }
 REFUSALS_IF_DYNAMIC = dict.fromkeys(

@@ -94,6 +94,7 @@ def _bincount(x: Tensor, weights: Tensor | None = None, minlength: int = 0) -> T
 
 
 def _outer_edges(x: Tensor, given: Sequence[float] | None, margin: float) -> tuple[Tensor, Tensor]:
+    given = given or ((0, 1) if static(x.numel()) == 0 else None)
     low, high = (x.new_full((), each) for each in given) if given else x.aminmax()
     check(low.isfinite() & high.isfinite(), "a histogram's range is not finite")
     return torch.where(low == high, low - margin, low), torch.where(low == high, high + margin, high)
