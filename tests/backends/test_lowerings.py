@@ -185,3 +185,11 @@ def test_long_computations_on_single_values(deploy):
 
     inputs = torch.tensor(3.0), torch.tensor(True), torch.tensor([21])
     assert_same(deploy(Call(forward), *inputs), forward, *inputs)
+
+
+def test_searching_a_dynamic_axis_for_one_value(deploy):
+    def forward(bounds, x):
+        return torch.searchsorted(bounds, 0.5), torch.bucketize(x, bounds, right=True), torch.searchsorted(bounds, 9)
+
+    run = deploy(Call(forward), torch.ones(3), torch.tensor(0.0), dynamic_shapes=(({0: AUTO}, None),))
+    assert_same(run, forward, torch.tensor([-1, 0.5, 0.5, 2, 3]), torch.tensor(0.5))

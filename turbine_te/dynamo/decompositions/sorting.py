@@ -101,8 +101,10 @@ def _bucketize(x: Any, boundaries: Tensor, **options: Any) -> Tensor:
 
 @own_indices
 def _bisect(sequence: Tensor, values: Tensor, is_past: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
-    if is_one(values.numel()):  # IREE copies a single value's computation into each use, here exponentially often
-        return _bisect(sequence, values.expand(*values.shape[:-1], 2), is_past)[..., :1]
+    if is_one(values.numel()):  # IREE takes exponential time to compile the search for a single value
+        length = sequence.shape[-1]
+        places = torch.where(is_past(sequence, values), torch.arange(length), length)
+        return torch.cat([places, torch.full(values.shape, length)], -1).amin(-1, keepdim=True)
     low, high = (torch.full(values.shape, each) for each in (0, sequence.shape[-1]))
     padded = pad(sequence, (0, 1))  # a search that has ended may stand one past the end
     for _ in range(halvings(sequence.shape[-1])):
