@@ -154,9 +154,9 @@ def test_all_unsupported_ops_are_reported_with_their_lines():
 
     class Model(nn.Module):
         def forward(self, x):
-            return opaque(torch.linalg.matrix_exp(x))
+            return opaque(torch.linalg.svdvals(x))
 
-    with pytest.raises(TurbineError, match=r"(?s)matrix_exp.* at .*test_export.py:\d+.*export_tests.opaque"):
+    with pytest.raises(TurbineError, match=r"(?s)svd.* at .*test_export.py:\d+.*export_tests.opaque"):
         aot.export(Model(), torch.ones(2, 2)).compile(None)
 
 

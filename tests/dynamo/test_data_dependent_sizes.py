@@ -113,5 +113,5 @@ def test_a_value_that_the_model_assumes_is_checked(deploy):
 
     run = deploy(Call(forward), torch.ones(3), torch.tensor(3), dynamic_shapes=((ROWS, None),))
     assert_same(run, forward, torch.randn(5), torch.tensor(5))
-    with pytest.raises(InputError, match="a value must be rows"):
+    with pytest.raises(InputError, match="known only at run time must be"):
         run(torch.ones(5), torch.tensor(4))

@@ -7,13 +7,13 @@ from contextlib import contextmanager
 from turbine_te.dynamo.decompositions import KEPT_WHOLE, Decompositions
 from turbine_te.dynamo.passes.check_divisors import check_divisors
 from turbine_te.dynamo.passes.check_indices import check_indices
-from turbine_te.dynamo.passes.check_values import check_values
 from turbine_te.dynamo.passes.expand_custom_ops import expand_custom_ops
 from turbine_te.dynamo.passes.guard_writes import guard_writes
 from turbine_te.dynamo.passes.lift_checks import lift_checks
 from turbine_te.dynamo.passes.settle_empty import settle_empty
 from turbine_te.dynamo.passes.simplify import simplify
 from turbine_te.dynamo.passes.split_complex import split_complex
+from turbine_te.dynamo.passes.widen_reads import widen_reads
 from turbine_te.dynamo.program import STORED, Outputs, Program
 from turbine_te.dynamo.rewrite import apply_rules
 from turbine_te.dynamo.user_decompositions import is_kept
@@ -36,7 +36,7 @@ def without_collections() -> Iterator[None]:
 def optimize(program: Program) -> None:
     for function in program.functions:
         expand_custom_ops(function, program.tensors, is_ours)
-        check_values(function)
+        widen_reads(function)
         settle_empty(function)
         apply_rules(function, Decompositions(keep=KEPT_WHOLE), spare=is_kept)
         split_complex(function)

@@ -46,12 +46,12 @@ def save_onnx(program: Program, path: Path, runtime: str, opset: int | None) -> 
     if meta := [key for key in program.keys_read() if program.tensors[key].value.is_meta]:
         raise ExportError(f"an ONNX file holds its weights, but '{min(meta)}' is on the meta device")
 
+    program, folded = _lower(program, opset, for_tensorrt=runtime == "tensorrt")
     held = (node.meta["val"] for each in program.variants for node in each.graph.find_nodes(op="placeholder"))
     for dtype in {each.dtype for each in held if isinstance(each, torch.Tensor)}:
         if dtype.is_complex or (dtype.is_floating_point and dtype.itemsize == 1 and dtype not in FP8_DTYPES):
             raise ExportError(f"ONNX runtimes cannot hold {dtype}", remedy="store or pass it in another type")
 
-    program, folded = _lower(program, opset, for_tensorrt=runtime == "tensorrt")
     manifest = describe(program)
     manifest.runtime, manifest.folded = runtime, folded
     variants = [variant for entry in manifest.entry_points for variant in entry.variants]
