@@ -34,7 +34,7 @@ def _wait_for_workers() -> None:
     # What is still in use is left to the operating system, so that no worker can be the last to hold it.
     for owner in list(_owners):
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(owner))
-        disable_leak_checker()
+    disable_leak_checker()  # the shared devices live as long as the process, and it would list them
     deadline = time.monotonic() + _PATIENCE
     while any(lent() is not None for lent in list(_recent)) and time.monotonic() < deadline:
         time.sleep(0.001)
