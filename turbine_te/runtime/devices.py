@@ -1,6 +1,6 @@
 """An IREE device, and how arrays get into and out of its memory."""
 
-import math
+import ctypes
 import threading
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -18,6 +18,7 @@ ALIGNMENT = 64  # compiled code assumes it of every buffer
 _MEMORY = int(rt.MemoryType.DEVICE_LOCAL) | int(rt.MemoryType.HOST_VISIBLE)
 _USAGE = int(rt.BufferUsage.DEFAULT) | int(rt.BufferUsage.MAPPING)
 _flags_lock = threading.Lock()
+_ANYWHERE = nullcontext()
 
 
 class Transfer(Protocol):
@@ -46,8 +47,7 @@ class Device(Protocol):
 
 
 def mapped(buffer: rt.HalBuffer | rt.HalBufferView, shape: Sequence[int], dtype: np.dtype[Any]) -> Array:
-    content: Array = buffer.map().asarray([math.prod(shape) * dtype.itemsize], np.dtype(np.uint8))
-    return content.view(dtype).reshape(shape)
+    return buffer.map().asarray(shape, dtype)  # type: ignore[no-any-return]
 
 
 class CpuDevice:
@@ -60,7 +60,7 @@ class CpuDevice:
         self.hal = driver.create_default_device()
 
     def current(self) -> AbstractContextManager[None]:
-        return nullcontext()
+        return _ANYWHERE
 
     def adopt(self, context: rt.VmContext, module: rt.VmModule) -> None:
         pass
@@ -89,22 +89,27 @@ class _InPlace:
             self._given[place][...] = self._lent[place]
 
     def take(self, views: Sequence[tuple[rt.HalBufferView, str]]) -> list[Any]:
-        results: list[Array] = []
+        seen = self._lent.copy()
         for view, name in views:
             dtype = numpy_dtype(name)
             array = mapped(view, view.shape, dtype) if view.byte_length else np.empty(view.shape, dtype)
             # The compiler merges equal values, so a result can be the very memory of an input or of another result.
-            shared = any(np.may_share_memory(array, other) for other in (*self._lent, *results))
-            results.append(array.copy() if shared else array)
-        return results
+            for other in seen:
+                if np.may_share_memory(array, other):
+                    array = array.copy()
+                    break
+            seen.append(array)
+        return seen[len(self._lent) :]
 
     def _lend(self, array: Array) -> rt.HalBuffer:
         """The array's own memory, or a copy if its layout needs one."""
         flags = array.flags
-        if flags.c_contiguous and flags.writeable and array.size and array.ctypes.data % ALIGNMENT == 0:
-            self._lent.append(array)
-            expect_back(content := as_bytes(array))
-            return self._allocator.import_host_allocation(content, _MEMORY, _USAGE)
+        if flags.c_contiguous and flags.writeable and array.size:
+            content = as_bytes(array)
+            if ctypes.addressof(ctypes.c_char.from_buffer(content.data)) % ALIGNMENT == 0:  # quicker than `.ctypes`
+                self._lent.append(array)
+                expect_back(content)
+                return self._allocator.import_host_allocation(content, _MEMORY, _USAGE)
         buffer = self._allocator.allocate_buffer(_MEMORY, _USAGE, max(array.nbytes, ALIGNMENT))
         self._lent.append(mapped(buffer, array.shape, array.dtype))
         self._lent[-1][...] = array

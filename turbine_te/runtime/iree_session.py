@@ -3,11 +3,10 @@
 import mmap
 import os
 import threading
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import iree.runtime as rt
 
@@ -40,6 +39,7 @@ _ELEMENT_TYPES = {
     **{f"complex{bits}": f"COMPLEX_{bits}" for bits in (64, 128)},
     **{f"{sign}int{bits}": f"INT_{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)},
 }
+_Result = TypeVar("_Result")
 
 
 class IreeSession:
@@ -69,59 +69,65 @@ class IreeSession:
             file.release_repacked()
         self._save, self._restore = map(module.lookup_function, (SAVE_FUNCTION, RESTORE_FUNCTION))
         variants = [variant for entry in self.manifest.entry_points for variant in entry.variants]
-        self._functions = {variant.function: module.lookup_function(variant.function) for variant in variants}
+        self._functions = {each.function: _Function(module.lookup_function(each.function), each) for each in variants}
 
     def reset(self) -> None:
-        with self._running():
-            self._context.invoke(self._reset, rt.VmVariantList(0), rt.VmVariantList(0))
+        self._exclusively(self._context.invoke, self._reset, rt.VmVariantList(0), rt.VmVariantList(0))
 
     def save_state(self) -> rt.VmVariantList:
         if self._save is None:
             raise ArtifactError("this module is of a release whose state cannot be saved", remedy="export it again")
-        with self._running():
-            self._context.invoke(self._save, rt.VmVariantList(0), saved := rt.VmVariantList(len(self.manifest.tensors)))
+        saved = rt.VmVariantList(len(self.manifest.tensors))
+        self._exclusively(self._context.invoke, self._save, rt.VmVariantList(0), saved)
         return saved
 
     def restore_state(self, saved: rt.VmVariantList) -> None:
-        with self._running():
-            self._context.invoke(self._restore, saved, rt.VmVariantList(0))
+        self._exclusively(self._context.invoke, self._restore, saved, rt.VmVariantList(0))
 
     def call(self, variant: Variant, values: Sequence[Any]) -> list[Any]:
-        inputs, outputs = rt.VmVariantList(len(values)), rt.VmVariantList(len(variant.outputs))
-        tensors = [place for place, spec in enumerate(variant.inputs) if spec.shape is not None]
-        with self._running():
-            transfer = self._device.transfer()
-            buffers = iter(transfer.lend([values[place] for place in tensors]))
-            for spec, value in zip(variant.inputs, values, strict=True):
-                if spec.shape is None:
-                    (inputs.push_float if isinstance(value, float) else inputs.push_int)(value)
-                else:
-                    inputs.push_ref(rt.HalBufferView(next(buffers), value.shape, _element_type(spec.dtype)).ref)
-            self._context.invoke(self._functions[variant.function], inputs, outputs)
-            for place in variant.mutated_inputs:
-                transfer.write_back(tensors.index(place))
-            views = [
-                (outputs.get_as_object(place, rt.HalBufferView), spec.dtype)
-                for place, spec in enumerate(variant.outputs)
-                if spec.shape is not None
-            ]
-            arrays = iter(transfer.take(views))
-        return [
-            NUMBERS[spec.dtype](outputs.get_variant(place)) if spec.shape is None else next(arrays)
-            for place, spec in enumerate(variant.outputs)
-        ]
+        return self._exclusively(self._functions[variant.function].call, self._context, self._device, values)
 
-    @contextmanager
-    def _running(self) -> Iterator[None]:
+    def _exclusively(self, action: Callable[..., _Result], *arguments: Any) -> _Result:
         if os.getpid() != self._process:
             raise TurbineError("a model's threads do not survive a fork", remedy="call load in the child process")
         try:
             with self._lock, self._device.current():
-                yield
+                return action(*arguments)
         except TurbineError:
             raise
         except (RuntimeError, ValueError, IndexError) as error:
             raise explained(error) from None
+
+
+class _Function:
+    """A compiled function, with all that its calls have in common."""
+
+    def __init__(self, function: rt.VmFunction, variant: Variant) -> None:
+        self._function, self._result_count = function, len(variant.outputs)
+        self._element_types = [None if spec.shape is None else _element_type(spec.dtype) for spec in variant.inputs]
+        self._tensors = [place for place, spec in enumerate(variant.inputs) if spec.shape is not None]
+        self._mutated = [self._tensors.index(place) for place in variant.mutated_inputs]
+        results = list(enumerate(variant.outputs))
+        self._tensor_results = [(place, spec.dtype) for place, spec in results if spec.shape is not None]
+        self._number_results = [(place, NUMBERS[spec.dtype]) for place, spec in results if spec.shape is None]
+
+    def call(self, context: rt.VmContext, device: Device, values: Sequence[Any]) -> list[Any]:
+        inputs, outputs = rt.VmVariantList(len(values)), rt.VmVariantList(self._result_count)
+        transfer = device.transfer()
+        buffers = iter(transfer.lend([values[place] for place in self._tensors]))
+        for element_type, value in zip(self._element_types, values, strict=True):
+            if element_type is None:
+                (inputs.push_float if isinstance(value, float) else inputs.push_int)(value)
+            else:
+                inputs.push_ref(rt.HalBufferView(next(buffers), value.shape, element_type).ref)
+        context.invoke(self._function, inputs, outputs)
+        for place in self._mutated:
+            transfer.write_back(place)
+        views = [(outputs.get_as_object(place, rt.HalBufferView), dtype) for place, dtype in self._tensor_results]
+        results = transfer.take(views)
+        for place, kind in self._number_results:
+            results.insert(place, kind(outputs.get_variant(place)))
+        return results
 
 
 @cache
@@ -129,7 +135,6 @@ def _instance() -> rt.VmInstance:
     return rt.VmInstance()
 
 
-@cache
 def _element_type(dtype: str) -> int:
     return int(getattr(rt.HalElementType, _ELEMENT_TYPES[dtype]))
 

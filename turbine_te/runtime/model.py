@@ -1,6 +1,5 @@
 """`load`, and the callable that it returns."""
 
-import numbers
 import os
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -12,10 +11,11 @@ import numpy as np
 
 from turbine_te.errors import ArtifactError, InputError, UsageError
 from turbine_te.runtime import arrays, machine, structure
+from turbine_te.runtime.inputs import check_mutable, inputs_of
 from turbine_te.runtime.iree_session import MAX_THREADS, IreeSession
-from turbine_te.runtime.manifest import EntryPoint, Manifest, ValueSpec, Variant
+from turbine_te.runtime.manifest import EntryPoint, Manifest, Variant
 from turbine_te.runtime.parameters import Params
-from turbine_te.runtime.session import NUMBERS, Session, SizeError
+from turbine_te.runtime.session import Session, SizeError
 
 _File = str | os.PathLike[str]
 
@@ -101,95 +101,41 @@ def preserved(model: LoadedModel) -> Iterator[None]:
 
 class _Caller:
     def __init__(self, session: Session, entry: EntryPoint) -> None:
-        self._session, self._entry = session, entry
-        self._takes_tensors = any(spec.shape is not None for spec in entry.variants[0].inputs)
+        self._session, self._arguments = session, entry.arguments
+        self._general, *special = entry.variants
+        on_gpu = session.manifest.gpu is not None
+        self._inputs = inputs_of(self._general, on_gpu=on_gpu)
+        self._special = [(variant, inputs_of(variant, on_gpu=on_gpu)) for variant in reversed(special)]
+        self._takes_tensors = any(spec.shape is not None for spec in self._general.inputs)
         self.__signature__ = structure.python_signature(entry.arguments)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        general = self._entry.variants[0]
-        given = structure.flatten_call(self._entry.arguments, args, kwargs)
-        values = [_checked(spec, given[spec.name], self._session.manifest.gpu) for spec in general.inputs]
+        given = structure.flatten_call(self._arguments, args, kwargs)
+        values = [each.checked(given[each.name]) for each in self._inputs]
         use_torch = any(map(arrays.is_torch_tensor, given.values())) if self._takes_tensors else "torch" in sys.modules
         variant, results = self._run(values)
         if use_torch:
-            pairs = zip(variant.outputs, results, strict=True)
-            results = [
-                arrays.to_torch(each, spec.dtype) if isinstance(each, np.ndarray) else each for spec, each in pairs
-            ]
+            for place, each in enumerate(results):
+                if type(each) is np.ndarray:
+                    results[place] = arrays.to_torch(each, variant.outputs[place].dtype)
         return structure.unflatten(variant.result, iter(results), with_classes=use_torch)
 
     def _run(self, values: Sequence[Any]) -> tuple[Variant, list[Any]]:
-        general, *special = self._entry.variants
-        # A special variant is there because the general one refuses its sizes.
-        candidates = [variant for variant in special if all(map(_fits, variant.inputs, values))]
-        for variant in (*reversed(candidates), general):
-            _check_mutable(variant, values)
+        # Each variant checks its own sizes, and a special one is there because the general one refuses them.
+        candidates = [
+            variant
+            for variant, inputs in self._special
+            if all(each.fits(value) for each, value in zip(inputs, values, strict=True))
+        ]
+        for variant in (*candidates, self._general):
+            check_mutable(variant, values)
             try:
                 return variant, self._session.call(variant, values)
             except SizeError as error:
-                refusal = error
-        pairs = zip(general.inputs, values, strict=True)
+                refusal = str(error)  # the error itself would tie this frame, and the model, into a cycle
+        pairs = zip(self._general.inputs, values, strict=True)
         got = ", ".join(
             f"'{spec.name}' = {value}" if spec.shape is None else f"'{spec.name}' of shape {list(value.shape)}"
             for spec, value in pairs
         )
         raise InputError(f"{refusal}; got {got}")
-
-
-def _checked(spec: ValueSpec, value: Any, gpu: str | None) -> Any:
-    """An argument as an array, a CUDA tensor or a number, once its type, rank and fixed sizes are as exported."""
-    if spec.shape is None:
-        return _checked_number(spec, value)
-    if arrays.is_torch_tensor(value):
-        is_placed = value.is_cpu or (gpu and value.is_cuda)
-        if not is_placed or value.is_nested or arrays.dtype_name(value.layout) != "strided":
-            place = "CPU or CUDA" if gpu else "CPU"
-            raise InputError(f"argument '{spec.name}' must be a dense {place} tensor, but got a {value.type()}")
-        value = arrays.from_torch(value) if value.is_cpu else value
-    elif isinstance(value, np.ndarray | np.generic):
-        value = np.asarray(value)
-    else:
-        shown = "None" if value is None else f"a {type(value).__name__}"
-        raise InputError(f"argument '{spec.name}' must be a torch tensor or a NumPy array, but got {shown}")
-    dtype = value.dtype if isinstance(value, np.ndarray) else arrays.dtype_name(value.dtype)
-    if dtype != (arrays.numpy_dtype(spec.dtype) if isinstance(value, np.ndarray) else spec.dtype):
-        raise InputError(f"argument '{spec.name}' must have dtype {spec.dtype}, but got {dtype}")
-    if not _fits(spec, value):
-        shape = f"[{', '.join(map(str, spec.shape))}]"
-        expected = f"shape {shape}" if value.ndim == len(spec.shape) else f"rank {len(spec.shape)}, with shape {shape}"
-        raise InputError(f"argument '{spec.name}' must have {expected}, but got shape {list(value.shape)}")
-    return value
-
-
-def _checked_number(spec: ValueSpec, value: Any) -> Any:
-    kind = NUMBERS[spec.dtype]
-    if kind is int:
-        limits = np.iinfo(spec.dtype)
-        fits = isinstance(value, numbers.Integral) and limits.min <= int(value) <= limits.max
-        wanted = f"a {limits.bits}-bit integer"
-    else:
-        fits, wanted = isinstance(value, numbers.Real if kind is float else bool | np.bool), f"a {kind.__name__}"
-    if not fits:
-        raise InputError(f"argument '{spec.name}' must be {wanted}, but got {value!r}")
-    return kind(value)
-
-
-def _fits(spec: ValueSpec, value: Any) -> bool:
-    if spec.shape is None:
-        return True
-    sizes = zip(spec.shape, value.shape, strict=False)
-    return value.ndim == len(spec.shape) and all(size == wanted or type(wanted) is str for wanted, size in sizes)
-
-
-def _check_mutable(variant: Variant, values: Sequence[Any]) -> None:
-    for index in variant.mutated_inputs:
-        array, name = arrays.footprint(values[index]), variant.inputs[index].name
-        repeats = any(stride == 0 and size > 1 for stride, size in zip(array.strides, array.shape, strict=True))
-        if not array.flags.writeable or (repeats and array.size):
-            raise InputError(f"the model writes to argument '{name}', which is read-only or broadcast")
-        for other, value in enumerate(values):
-            if other != index and np.shares_memory(array, arrays.footprint(value)):
-                raise InputError(
-                    f"the model writes to argument '{name}', which shares memory with '{variant.inputs[other].name}'",
-                    remedy="pass a copy of one of them",
-                )
