@@ -135,6 +135,12 @@ class EntryPoint:
     arguments: list[Argument]
     variants: list[Function]
 
+    @property
+    def cases(self) -> list[tuple[dict[Axis, int], Function]]:
+        """Small sizes with the variant that serves them. The first that matches holds, or else the general variant."""
+        cases = [(sizes, variant) for variant in self.variants for sizes in variant.serves]
+        return sorted(cases, key=lambda case: -len(case[0]))
+
 
 @dataclass
 class Program:

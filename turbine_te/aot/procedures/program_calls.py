@@ -44,9 +44,8 @@ def call_program(entry: EntryPoint, /, *args: Any, **kwargs: Any) -> Any:
 
 def _variant_for(entry: EntryPoint, sizes: Mapping[sympy.Symbol, Any]) -> Function:
     fixed = {symbol: size for symbol, size in sizes.items() if isinstance(size, int)}
-    cases = [(case, function) for function in entry.variants for case in function.serves]
-    matching = [each for each in cases if all(fixed.get(axis.symbol) == size for axis, size in each[0].items())]
-    return max(matching, key=lambda each: len(each[0]))[1] if matching else entry.variants[0]
+    matching = (each for case, each in entry.cases if all(fixed.get(axis.symbol) == case[axis] for axis in case))
+    return next(matching, entry.variants[0])
 
 
 def _evaluated(condition: sympy.Basic, sizes: Mapping[sympy.Symbol, Any]) -> Any:

@@ -75,8 +75,8 @@ def _body(function: Function, names: Globals) -> tuple[HostCode, list[Value]]:
 def _choice(entry: EntryPoint) -> tuple[HostCode, list[Value]]:
     general, body = entry.variants[0], HostCode()
     operands, result_types = [*_arguments(general), *_FENCES], _result_types(general)
-    cases = [(sizes, each) for each in entry.variants if _result_types(each) == result_types for sizes in each.serves]
-    for number, (sizes, variant) in enumerate(sorted(cases, key=lambda case: -len(case[0]))):
+    cases = [(sizes, each) for sizes, each in entry.cases if _result_types(each) == result_types]
+    for number, (sizes, variant) in enumerate(cases):
         matches = body.define("arith.constant true", "i1")
         for axis, size in sizes.items():
             actual = body.size(operands[axis.input], axis.axis)
