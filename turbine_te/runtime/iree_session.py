@@ -46,10 +46,7 @@ class IreeSession:
     def __init__(self, path: Path, params: Params | None, threads: int) -> None:
         instance, module = _instance(), _map_module(path)
         lend_for_life(self, module.stashed_flatbuffer_blob)
-        self._reset = module.lookup_function(RESET_FUNCTION)
-        if self._reset is None or MANIFEST_KEY not in self._reset.reflection:
-            raise ArtifactError(f"'{path}' has no manifest: it was not made by turbine_te.aot.export")
-        self.manifest = Manifest.from_json(self._reset.reflection[MANIFEST_KEY])
+        self._reset, self.manifest = module.lookup_function(RESET_FUNCTION), _manifest_of(module, path)
         machine.check_fit(self.manifest)
 
         self._process = os.getpid()
@@ -70,6 +67,10 @@ class IreeSession:
         self._save, self._restore = map(module.lookup_function, (SAVE_FUNCTION, RESTORE_FUNCTION))
         variants = [variant for entry in self.manifest.entry_points for variant in entry.variants]
         self._functions = {each.function: _Function(module.lookup_function(each.function), each) for each in variants}
+
+    @staticmethod
+    def read_manifest(path: Path) -> Manifest:
+        return _manifest_of(_map_module(path), path)
 
     def reset(self) -> None:
         self._exclusively(self._context.invoke, self._reset, rt.VmVariantList(0), rt.VmVariantList(0))
@@ -153,6 +154,13 @@ def _map_module(path: Path) -> rt.VmModule:
         return rt.VmModule.wrap_buffer(_instance(), memory)
     except (RuntimeError, ValueError, IndexError) as error:
         raise ArtifactError(f"'{path}' is damaged, or is not a module for this release of IREE: {error}") from error
+
+
+def _manifest_of(module: rt.VmModule, path: Path) -> Manifest:
+    reset = module.lookup_function(RESET_FUNCTION)
+    if reset is None or MANIFEST_KEY not in reset.reflection:
+        raise ArtifactError(f"'{path}' has no manifest: it was not made by turbine_te.aot.export")
+    return Manifest.from_json(reset.reflection[MANIFEST_KEY])
 
 
 def _open_parameters(manifest: Manifest, module: Path, params: Params | None) -> list[ParameterFile]:

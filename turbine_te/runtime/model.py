@@ -2,10 +2,10 @@
 
 import os
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -16,6 +16,9 @@ from turbine_te.runtime.iree_session import MAX_THREADS, IreeSession
 from turbine_te.runtime.manifest import EntryPoint, Manifest, Variant
 from turbine_te.runtime.parameters import Params
 from turbine_te.runtime.session import Session, SizeError
+
+if TYPE_CHECKING:
+    from turbine_te.runtime.onnx_session import OnnxSession
 
 _File = str | os.PathLike[str]
 
@@ -33,15 +36,21 @@ def load(path: _File, params: _File | Mapping[str, _File] | None = None, threads
         threads = min(machine.allowed_cores(), MAX_THREADS)
     if not isinstance(threads, int) or not 1 <= threads <= MAX_THREADS:
         raise UsageError(f"threads must be an integer from 1 to {MAX_THREADS}, but got {threads!r}")
-    engine = _onnx_engine() if Path(path).suffix.lower() == ".onnx" else IreeSession
     if isinstance(params, Mapping):
         files: Params | None = {scope: Path(file) for scope, file in params.items()}
     else:
         files = None if params is None else Path(params)
-    return LoadedModel(engine(Path(path), files, threads), threads)
+    return LoadedModel(_engine(Path(path))(Path(path), files, threads), threads)
 
 
-def _onnx_engine() -> Callable[[Path, Params | None, int], Session]:
+def read_manifest(path: _File) -> Manifest:
+    """Runs none of the artifact's code, and needs neither its parameters nor a machine that suits it."""
+    return _engine(Path(path)).read_manifest(Path(path))
+
+
+def _engine(path: Path) -> "type[IreeSession | OnnxSession]":
+    if path.suffix.lower() != ".onnx":
+        return IreeSession
     try:
         from turbine_te.runtime.onnx_session import OnnxSession
     except ModuleNotFoundError as error:
@@ -119,6 +128,11 @@ class _Caller:
                 if type(each) is np.ndarray:
                     results[place] = arrays.to_torch(each, variant.outputs[place].dtype)
         return structure.unflatten(variant.result, iter(results), with_classes=use_torch)
+
+    def by_name(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        """Takes and returns NumPy arrays and numbers under the manifest's names, without their nesting."""
+        variant, results = self._run([each.checked(given[each.name]) for each in self._inputs])
+        return {spec.name: result for spec, result in zip(variant.outputs, results, strict=True)}
 
     def _run(self, values: Sequence[Any]) -> tuple[Variant, list[Any]]:
         # Each variant checks its own sizes, and a special one is there because the general one refuses them.

@@ -25,10 +25,7 @@ _FATAL_ONLY = 4  # errors are raised, so they need not be logged too
 class OnnxSession:
     def __init__(self, path: Path, params: Params | None, threads: int) -> None:
         first = _read(path)
-        text = next((entry.value for entry in first.metadata_props if entry.key == MANIFEST_KEY), None)
-        if text is None:
-            raise ArtifactError(f"'{path}' has no manifest: it was not made by save_onnx")
-        self.manifest = Manifest.from_json(text)
+        self.manifest = _manifest_of(first, path)
         self._lock = threading.Lock()
         self._replaced = _read_parameters(self.manifest, path, params)
         self._kept_alive: list[Any] = []
@@ -47,6 +44,10 @@ class OnnxSession:
             for variant in variants
         }
         self.reset()
+
+    @staticmethod
+    def read_manifest(path: Path) -> Manifest:
+        return _manifest_of(_read(path), path)
 
     def reset(self) -> None:
         with self._lock:
@@ -128,6 +129,13 @@ def _read(path: Path) -> onnx.ModelProto:
         return onnx.load(path, format="protobuf", load_external_data=False)
     except Exception as error:  # from the file system or from protobuf
         raise ArtifactError(f"cannot read the model '{path}': {error}") from error
+
+
+def _manifest_of(model: onnx.ModelProto, path: Path) -> Manifest:
+    text = next((entry.value for entry in model.metadata_props if entry.key == MANIFEST_KEY), None)
+    if text is None:
+        raise ArtifactError(f"'{path}' has no manifest: it was not made by save_onnx")
+    return Manifest.from_json(text)
 
 
 def _read_parameters(manifest: Manifest, path: Path, params: Params | None) -> dict[str, Array]:
