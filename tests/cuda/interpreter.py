@@ -60,8 +60,8 @@ class Interpreted:
     def _launch(self, kernel, workgroups, sizes, operands, result_types):
         read = [_guarded(each.shape, each.dtype).copy_(each) for each in operands]
         results = [_guarded(*each) for each in result_types]
-        if kernel.overwrites_last_operand:
-            results[0] = read.pop()
+        for place in reversed(range(kernel.overwritten_operands)):
+            results[place] = read.pop()
         if workgroups:
             self.launched.add(kernel)
             if isinstance(kernel, HopperMatmul):  # Gluon has no interpreter

@@ -17,9 +17,9 @@ class Kernel(ABC):
     size_type: ClassVar[str] = "index"
 
     @property
-    def overwrites_last_operand(self) -> bool:
-        """Whether the first result takes that operand's memory, and starts out with its values."""
-        return False
+    def overwritten_operands(self) -> int:
+        """So many of the first results take the memory of the last operands, and start out with their values."""
+        return 0
 
     @abstractmethod
     def workgroups(self, *sizes: Any) -> Any:

@@ -249,7 +249,8 @@ class FunctionImporter(GraphNodeImporter):  # type: ignore[misc]
     def _call_kernel(self, node: Node, kernel: Kernel, workgroups: Any, sizes: Any, operands: Sequence[Node]) -> None:
         results, symbol = node.meta["val"], self._kernels[kernel]
         narrow = "arith.index_cast" if kernel.size_type == "index" else "arith.trunci"
-        tied = [len(sizes) + len(operands) - 1 if kernel.overwrites_last_operand else -1, *[-1] * (len(results) - 1)]
+        count, overwritten = len(sizes) + len(operands), kernel.overwritten_operands
+        tied = [*range(count - overwritten, count), *[-1] * (len(results) - overwritten)]
         dispatch = flow.DispatchOp(
             [self._type(result) for result in results],
             [self._scalars.index(expression(workgroups))],

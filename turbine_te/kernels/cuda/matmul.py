@@ -54,8 +54,8 @@ class Matmul(CudaKernel):
     up_to: int | None = None
 
     @property
-    def overwrites_last_operand(self) -> bool:
-        return self.above > 0
+    def overwritten_operands(self) -> int:
+        return int(self.above > 0)
 
     @property
     def column_tiles(self) -> int:

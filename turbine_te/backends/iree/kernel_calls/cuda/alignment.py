@@ -30,8 +30,8 @@ def mark_unaligned(function: Function) -> None:
     for node in reversed(calls):
         kernel, _, sizes, operands = node.args
         is_written_oddly = not odd_results.isdisjoint(node.users)
-        if is_written_oddly and kernel.overwrites_last_operand:
-            odd_results.add(operands[-1])
+        if is_written_oddly:
+            odd_results.update(operands[len(operands) - kernel.overwritten_operands :])
         if is_written_oddly or any(_may_start_oddly(operand, odd_results) for operand in operands):
             if isinstance(kernel, HopperMatmul):
                 kernel, rows = kernel.plain(), sizes or [kernel.rows]
