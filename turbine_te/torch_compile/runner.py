@@ -4,7 +4,7 @@ import os
 import threading
 import warnings
 import weakref
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -16,7 +16,7 @@ from turbine_te.runtime import LoadedModel
 from turbine_te.runtime.iree_session import MAX_THREADS
 from turbine_te.torch_compile.building import build
 from turbine_te.torch_compile.split import Core
-from turbine_te.torch_compile.weights import stamp_of
+from turbine_te.torch_compile.weights import Stamp, identity, stamp_of
 
 _WORTH_A_LOAD = 3  # calls; and after so many loads in a row that served fewer, the weights that change become inputs
 _MOST_ARTIFACTS = 8  # of one graph, for different sizes
@@ -34,9 +34,8 @@ def warn_of_fallback(reason: object) -> None:
 class _Loaded:
     """The artifacts that hold one set of weights. Modules of one class share a graph, and each has its own set."""
 
-    held: Sequence[int]
+    held: Mapping[int, weakref.ref[Stamp]]  # by their positions among the arguments
     taken: Sequence[int]
-    watchers: list[Any]
     runs: list[LoadedModel] = field(default_factory=list)
     tried: set[Hashable] = field(default_factory=set)  # the sizes that they were made for
     calls: int = 0
@@ -47,7 +46,7 @@ class Runner:
         self._core, self._target, self._threads = core, target, threads
         self._held = sorted(core.weights)
         self._loaded: dict[Hashable, _Loaded] = {}
-        self._last: dict[int, Hashable] = {}  # the weights of the latest load
+        self._last: dict[int, weakref.ref[Stamp]] = {}  # the weights of the latest load
         self._wasted_loads = 0
         self._has_failed = False
         self._lock = threading.Lock()
@@ -73,20 +72,25 @@ class Runner:
         return results
 
     def _find(self, args: Sequence[Any]) -> _Loaded:
+        key = self._key(args)
+        return (None if key is None else self._loaded.get(key)) or self._enter(args)
+
+    def _key(self, args: Sequence[Any]) -> Hashable | None:
+        weights = identity([args[place] for place in self._held])
+        return None if weights is None else (os.getpid(), weights)  # an artifact does not survive a fork
+
+    def _enter(self, args: Sequence[Any]) -> _Loaded:
         stamps = {place: stamp for place in self._held if (stamp := stamp_of(args[place]))}
-        weights: dict[int, Hashable] = {
-            place: (stamp.serial, args[place].storage_offset()) for place, stamp in stamps.items()
-        }
-        key = (os.getpid(), *weights.items())  # an artifact does not survive a fork
-        if loaded := self._loaded.get(key):
-            return loaded
         if self._wasted_loads >= _WORTH_A_LOAD:
-            self._held = [place for place in weights if weights[place] == self._last.get(place)]
+            stamps = {place: stamp for place, stamp in stamps.items() if stamp is self._last[place]()}
             self._wasted_loads = 0
-            return self._find(args)
-        watchers = [weakref.ref(stamp, partial(self._forget, key)) for stamp in stamps.values()]
-        taken = [place for place in range(len(args)) if place not in weights]
-        self._last, self._loaded[key] = weights, (loaded := _Loaded(list(weights), taken, watchers))
+        if len(stamps) < len(self._held):
+            self._held = list(stamps)
+            self._loaded.clear()
+        key = self._key(args)
+        self._last = {place: weakref.ref(stamp, partial(self._forget, key)) for place, stamp in stamps.items()}
+        taken = [place for place in range(len(args)) if place not in stamps]
+        self._loaded[key] = loaded = _Loaded(self._last, taken)
         return loaded
 
     def _forget(self, key: Hashable, _stamp: object) -> None:

@@ -4,9 +4,9 @@ A tensor's version misses writes through `.data`. A storage that is marked copy-
 request for its writable address, and with no second owner nothing is copied.
 """
 
-import itertools
 import threading
 import weakref
+from collections.abc import Hashable, Sequence
 from pathlib import Path
 
 import torch
@@ -14,29 +14,33 @@ from torch import Tensor, UntypedStorage, nn
 
 _MAPPINGS = Path("/proc/self/maps")
 _SOLE_USE = 2  # a storage's own Python object, and one tensor
+_is_marked = torch._C._is_cow_tensor  # type: ignore[attr-defined]
 
 
 class Stamp:
-    """It lives for as long as a storage is known to hold the same bytes."""
-
-    _serials = itertools.count()
-
-    def __init__(self) -> None:
-        self.serial = next(self._serials)
+    """It lives until its storage is freed, or is found to have been written to."""
 
 
 _stamps: weakref.WeakKeyDictionary[UntypedStorage, Stamp] = weakref.WeakKeyDictionary()
 _lock = threading.Lock()
 
 
+def identity(tensors: Sequence[Tensor]) -> Hashable | None:
+    """Equal identities mean equal values, for as long as the stamps live. None if one of the tensors has no mark."""
+    if not all(map(_is_marked, tensors)):
+        return None
+    return *map(torch._C._storage_id, tensors), *map(Tensor.storage_offset, tensors)  # type: ignore[attr-defined]
+
+
 def stamp_of(tensor: Tensor) -> Stamp | None:
-    """None if the tensor could change unnoticed."""
+    """Marks the tensor. None if it could change unnoticed."""
     storage = tensor.untyped_storage()
-    if torch._C._is_cow_tensor(tensor) and (stamp := _stamps.get(storage)):  # type: ignore[attr-defined]
-        return stamp
     with _lock:
-        _stamps.pop(storage, None)
-        return _stamps.setdefault(storage, Stamp()) if _watch(tensor, storage) else None
+        if not _is_marked(tensor) or storage not in _stamps:
+            _stamps.pop(storage, None)
+            if _watch(tensor, storage):
+                _stamps[storage] = Stamp()
+        return _stamps.get(storage)
 
 
 def _watch(tensor: Tensor, storage: UntypedStorage) -> bool:
