@@ -1,6 +1,11 @@
 import copy
 import math
+import re
+from collections import OrderedDict
+from dataclasses import replace
+from xml.etree import ElementTree
 
+import matplotlib
 import pytest
 import torch
 from hypothesis import given
@@ -10,8 +15,9 @@ from torch import nn
 import turbine_te as tte
 from tests.support import Call, assert_same, mlp, relative_error
 from turbine_te import aot, ops
+from turbine_te.comparison.layers import examine_layers
 from turbine_te.comparison.measures import difference
-from turbine_te.errors import MismatchError
+from turbine_te.errors import MismatchError, UsageError
 
 
 def test_each_output_gets_its_error(deploy):
@@ -103,3 +109,74 @@ def test_one_wrong_element_among_many_fails(place, value):
 @pytest.mark.parametrize("actual", [torch.ones(2, 1), torch.ones(2).double(), None, torch.ones(2).long()])
 def test_another_shape_or_type_fails(actual):
     assert not difference("", actual, torch.ones(2), None, 0.5, 0.5).passed
+
+
+def test_a_failing_model_is_left_as_it_was(build_onnx):
+    def forward(self, x):
+        self.total.add_(1)
+        self.calls = 1
+        raise KeyError("broken")
+
+    model = Call(forward, total=torch.zeros(2))
+    with pytest.raises(KeyError, match="broken"):
+        tte.compare(model, build_onnx(Call(torch.relu), torch.ones(2)), args=(torch.ones(2),))
+    assert not model.total.any()
+    assert not hasattr(model, "calls")
+
+
+@pytest.fixture(scope="module")
+def clipped(build_onnx):
+    """A model with one layer whose scale is far too small, compared layer by layer."""
+    torch.manual_seed(0)
+    names = ["first", "$odd[0]$", "third", "fourth", "lm_head"]
+    model, x = nn.Sequential(OrderedDict((name, nn.Linear(32, 32)) for name in names)).eval(), torch.randn(64, 32)
+    fp8 = tte.quantize(model, calibrate=[x])
+    fp8[1].input_scale /= 16
+    return model, fp8, x, tte.compare(fp8, build_onnx(fp8, x), args=(x,), reference=model, by_layer=True)
+
+
+def test_each_layer_gets_its_error_and_saturation(clipped):
+    model, fp8, x, result = clipped
+    worst, *others = result.by_layer.layers
+    inputs, scale = model[0](x), fp8[1].input_scale
+    assert worst.name == "$odd[0]$"
+    assert worst.effect == pytest.approx(relative_error(model[2:](fp8[1](inputs)), model(x)))
+    assert worst.error == pytest.approx(relative_error(fp8[1](inputs), model[1](inputs)))
+    assert worst.saturation == pytest.approx((inputs.abs() > 448 * scale).float().mean().item(), abs=1e-3)
+    assert [each.saturation for each in others] == [0] * 3
+    assert [each.effect for each in others] == sorted((each.effect for each in others), reverse=True)
+    assert re.search(r"\$odd\[0\]\$ .*%\n(.*%\n){3}\n.*skip=", str(result))
+
+
+def test_the_skip_list_mends_the_worst_layers(clipped, build_onnx):
+    model, fp8, x, result = clipped
+    mended = tte.quantize(model, calibrate=[x], skip=result.by_layer.skip)
+    assert [type(layer) is nn.Linear for layer in mended] == [False, True, False, False, True]
+    assert result.by_layer.loss == pytest.approx(relative_error(fp8(x), model(x)))
+    assert result.by_layer.mended_loss == pytest.approx(relative_error(mended(x), model(x)))
+    assert result.by_layer.mended_loss < result.by_layer.loss / 5
+
+
+def test_underflow_is_counted_in_attention_too():
+    model = nn.TransformerEncoderLayer(16, 2, 16, batch_first=True).eval()
+    x = torch.randn(2, 4, 16)
+    x[0, 0, 0], x[1] = 1e3, x[1] * 1e-4
+    report = examine_layers(tte.quantize(model, tte.recipe.Float8CurrentScaling()), model, (x,), {})
+    underflow = {each.name: each.underflow for each in report.layers}
+    assert underflow.keys() == {"self_attn", "linear1", "linear2"}
+    assert underflow["self_attn"] >= 3 / 8  # half of what three of its four projections get
+
+
+def test_the_plot_shows_the_layers_and_the_skip_list(clipped, tmp_path):
+    result = clipped[-1]
+    with matplotlib.rc_context({"svg.fonttype": "none"}):
+        result.save_plot(tmp_path / "loss.svg")
+    texts = [each.text or "" for each in ElementTree.parse(tmp_path / "loss.svg").findall(".//{*}text")]
+    names = [each.name for each in result.by_layer.layers]
+    assert [text for text in texts if text in names] == names
+    assert f"{result.by_layer.layers[0].saturation:.1%}" in texts
+    assert result.by_layer.advice in " ".join(texts)
+    with pytest.raises(UsageError, match="no picture format"):
+        result.save_plot(tmp_path / "loss")
+    with pytest.raises(UsageError, match="by_layer=True"):
+        replace(result, by_layer=None).save_plot(tmp_path / "loss.png")

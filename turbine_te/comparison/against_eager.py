@@ -10,7 +10,9 @@ from torch import nn
 
 from turbine_te.aot.arguments import checked_examples
 from turbine_te.comparison.eager import outcome_of, run_eagerly
-from turbine_te.comparison.measures import Comparison, difference, tolerance_for
+from turbine_te.comparison.layers import examine_layers
+from turbine_te.comparison.measures import difference, tolerance_for
+from turbine_te.comparison.result import Comparison
 from turbine_te.comparison.submodules import Exposed, compiled_like
 from turbine_te.errors import MismatchError, UsageError
 from turbine_te.recipe import FP8_DTYPES
@@ -27,6 +29,7 @@ def compare(
     function: str | None = None,
     tolerance: float | None = None,
     locate: bool = False,
+    by_layer: bool = False,
 ) -> Comparison:
     """Calls both with the same arguments, and raises `MismatchError` if they disagree. Their state stays as it was.
 
@@ -39,6 +42,7 @@ def compare(
         function: The entry point; by default the first.
         tolerance: Of the relative error. By default it follows from the types that the model computes in.
         locate: If they disagree, export again with every submodule's outputs, and name the first that is off.
+        by_layer: Also find what each quantized layer loses against `reference`, by one more eager call for each.
     """
     args, kwargs = checked_examples(args, kwargs)
     run = load(artifact) if isinstance(artifact, str | os.PathLike) else artifact
@@ -49,8 +53,10 @@ def compare(
     if function is not None and function not in (names := [each.name for each in run.manifest.entry_points]):
         raise UsageError(f"the artifact has no entry point '{function}'; it has {', '.join(names)}")
 
+    layers = examine_layers(model, reference, args, kwargs) if by_layer else None
     with preserved(run):
         result = _measure(model, run if function is None else run[function], args, kwargs, reference, tolerance)
+    result.by_layer = layers
     if result.passed:
         return result
     message = f"the artifact and the model disagree:\n{result}"

@@ -1,7 +1,6 @@
 """Calls a model so that the call leaves no trace in it."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from turbine_te.dynamo.caches import with_plain_caches
 from turbine_te.dynamo.model_state import Attributes
+from turbine_te.dynamo.tensors import same_bits
 
 
 @dataclass
@@ -30,25 +30,30 @@ def outcome_of(function: Callable[..., Any], args: Any, kwargs: Any) -> dict[str
     for (path, now), before in zip(
         pytree.tree_flatten_with_path(given)[0], pytree.tree_leaves((args, kwargs)), strict=True
     ):
-        if isinstance(now, Tensor) and not torch.equal(_bits(now), _bits(before)):
+        if isinstance(now, Tensor) and not same_bits(now, before):
             outputs[f"argument{pytree.keystr(path[1:])}"] = now
     return outputs
 
 
-def run_eagerly(model: Callable[..., Any], args: Any, kwargs: Any) -> Outcome:
+def module_of(model: Callable[..., Any]) -> nn.Module | None:
+    """The module that it is, or is a method of."""
     owner = getattr(model, "__self__", model)
-    with _restoring(owner if isinstance(owner, nn.Module) else nn.Module()), _Watcher() as watcher, torch.no_grad():
-        outputs = outcome_of(lambda *args, **kwargs: watcher.call(model, args, kwargs), args, kwargs)
-    watcher.undo_writes()
-    return Outcome(outputs, watcher.dtypes)
+    return owner if isinstance(owner, nn.Module) else None
 
 
-@contextmanager
-def _restoring(model: nn.Module) -> Iterator[None]:
-    attributes = Attributes(model)
+def run_eagerly(model: Callable[..., Any], args: Any, kwargs: Any) -> Outcome:
+    attributes, watcher = Attributes(module_of(model) or nn.Module()), _Watcher()
+
+    def watched(*args: Any, **kwargs: Any) -> Any:
+        watcher.spare((args, kwargs))
+        with watcher:
+            return model(*args, **kwargs)
+
     try:
-        yield
+        with torch.no_grad():
+            return Outcome(outcome_of(watched, args, kwargs), watcher.dtypes)
     finally:
+        watcher.undo_writes()
         attributes.restore()
 
 
@@ -58,20 +63,12 @@ class _Watcher(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self.dtypes: set[torch.dtype] = set()
-        self._is_on = False
         self._own: set[int] = set()  # the storages that the call made or got
         self._saved: dict[int, tuple[torch.UntypedStorage, torch.UntypedStorage]] = {}
 
-    def call(self, model: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        self._is_on = True
-        try:
-            return model(*args, **kwargs)
-        except BaseException:
-            self._is_on = False
-            self.undo_writes()
-            raise
-        finally:
-            self._is_on = False
+    def spare(self, values: Any) -> None:
+        """Writes to these need no undoing."""
+        self._own.update(each.untyped_storage()._cdata for each in _tensors(values) if each.layout == torch.strided)
 
     def undo_writes(self) -> None:
         for storage, content in self._saved.values():
@@ -81,19 +78,17 @@ class _Watcher(TorchDispatchMode):
         kwargs = kwargs or {}
         for place, argument in enumerate(op._schema.arguments):
             # Norms write to their statistics without saying so.
-            is_written = (argument.alias_info and argument.alias_info.is_write) or argument.name.startswith("running_")
-            if is_written and self._is_on:
-                for tensor in pytree.tree_leaves(args[place] if place < len(args) else kwargs.get(argument.name)):
-                    if tensor is not None and (key := (storage := tensor.untyped_storage())._cdata) not in self._own:
+            if (argument.alias_info and argument.alias_info.is_write) or argument.name.startswith("running_"):
+                for tensor in _tensors(args[place] if place < len(args) else kwargs.get(argument.name)):
+                    if (key := (storage := tensor.untyped_storage())._cdata) not in self._own:
                         self._own.add(key)
                         self._saved[key] = storage, storage.clone()
         result = op(*args, **kwargs)
-        tensors = [each for each in pytree.tree_leaves(result) if isinstance(each, Tensor)]
         if all(each.alias_info is None for each in op._schema.returns):
-            self._own.update(each.untyped_storage()._cdata for each in tensors if each.layout == torch.strided)
-            self.dtypes.update(each.dtype for each in tensors if self._is_on)
+            self.spare(result)
+            self.dtypes.update(each.dtype for each in _tensors(result))
         return result
 
 
-def _bits(tensor: Tensor) -> Tensor:
-    return tensor.detach().contiguous().reshape(-1).view(torch.uint8)
+def _tensors(values: Any) -> list[Tensor]:
+    return [each for each in pytree.tree_leaves(values) if isinstance(each, Tensor)]

@@ -1,7 +1,7 @@
 """How far one result is from another, and how far it may be."""
 
 import math
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
@@ -34,47 +34,16 @@ class Difference:
     total_error: float | None = None  # of the artifact, against the reference
 
 
-@dataclass
-class Comparison(Mapping[str, Difference]):
-    outputs: list[Difference]
-    diverges_at: str | None = None  # the first submodule whose output is off, if that was asked for
-
-    @property
-    def passed(self) -> bool:
-        return all(each.passed for each in self.outputs)
-
-    def __getitem__(self, name: str) -> Difference:
-        return {each.name: each for each in self.outputs}[name]
-
-    def __iter__(self) -> Iterator[str]:
-        return (each.name for each in self.outputs)
-
-    def __len__(self) -> int:
-        return len(self.outputs)
-
-    def __str__(self) -> str:
-        columns = ["error", "peak_error", "tolerance"]
-        if any(each.total_error is not None for each in self.outputs):
-            columns += ["quantization_loss", "total_error"]
-        width = max(map(len, ["output", *self]))
-        lines = ["  ".join(["output".ljust(width), *(name.rjust(10) for name in columns)])]
-        for each in self.outputs:
-            figures = ((getattr(each, name), max(len(name), 10)) for name in columns)
-            cells = ["-".rjust(room) if figure is None else f"{figure:{room}.2e}" for figure, room in figures]
-            lines.append("  ".join([each.name.ljust(width), *cells, *([] if each.passed else ["FAILED"])]))
-        return "\n".join(lines)
-
-
 def tolerance_for(dtypes: Collection[torch.dtype]) -> float:
     return max((TOLERANCES[each] for each in dtypes if each in TOLERANCES), default=TOLERANCES[torch.float32])
 
 
 def difference(name: str, actual: Any, expected: Any, reference: Any, tolerance: float, floor: float) -> Difference:
     """With a `reference`, an error above `floor` must be explained by the loss from quantization."""
-    error, peak = _errors(actual, expected, same_type=True)
+    error, peak = errors(actual, expected, same_type=True)
     if reference is None:
         return Difference(name, error, peak, tolerance, error <= tolerance and peak <= _PEAK_FACTOR * tolerance)
-    (loss, _), (total, _) = _errors(expected, reference), _errors(actual, reference)
+    (loss, _), (total, _) = errors(expected, reference), errors(actual, reference)
     # Two roundings of one model are about as far from each other as each is from the exact one.
     tolerance = max(floor, _LOSS_FACTOR * loss) if math.isfinite(loss) else tolerance
     is_as_near = not total > _LOSS_FACTOR * loss + floor
@@ -82,7 +51,7 @@ def difference(name: str, actual: Any, expected: Any, reference: Any, tolerance:
     return Difference(name, error, peak, tolerance, passed, loss, total)
 
 
-def _errors(actual: Any, expected: Any, *, same_type: bool = False) -> tuple[float, float]:
+def errors(actual: Any, expected: Any, *, same_type: bool = False) -> tuple[float, float]:
     """Infinite where the two differ in kind or shape, or in their infinities and NaNs."""
     actual, expected = _tensor(actual), _tensor(expected)
     if not isinstance(actual, Tensor) or not isinstance(expected, Tensor):

@@ -117,7 +117,7 @@ class TensorTable(Mapping[str, StoredTensor]):
         if ExternalTensorTrait.get(value):
             return self.add(name, _with_trait(StoredTensor((), value, persistent=False)))
         for key, known in self._tensors.items():
-            if not known.names and _same_bits(known.value, value):
+            if not known.names and same_bits(known.value, value):
                 return key
         key = f"{name}#{len(self._tensors)}"
         self._tensors[key] = StoredTensor((), value, persistent=False)
@@ -193,7 +193,7 @@ def _identity(value: torch.Tensor) -> Hashable:
     return (span, value.device, value.dtype, value.shape, value.stride()) if (span := _span(value)) else id(value)
 
 
-def _same_bits(left: torch.Tensor, right: torch.Tensor) -> bool:
+def same_bits(left: torch.Tensor, right: torch.Tensor) -> bool:
     if (left.dtype, left.shape, left.device) != (right.dtype, right.shape, right.device) or left.is_meta:
         return False
     return torch.equal(*(side.contiguous().reshape(-1).view(torch.uint8) for side in (left, right)))

@@ -62,7 +62,7 @@ def quantize(
     return result
 
 
-def _is_quantizable(layer: nn.Module) -> bool:
+def is_quantizable(layer: nn.Module) -> bool:
     if isinstance(layer, Fp8Layer):
         return all(name in layer._parameters for product in layer.products for name in product.weights)
     is_attention = type(layer).forward is nn.MultiheadAttention.forward and "forward" not in vars(layer)
@@ -70,7 +70,7 @@ def _is_quantizable(layer: nn.Module) -> bool:
 
 
 def _choose(model: nn.Module, skip: Sequence[str] | str | None) -> list[nn.Module]:
-    named = {name: layer for name, layer in model.named_modules(remove_duplicate=False) if _is_quantizable(layer)}
+    named = {name: layer for name, layer in model.named_modules(remove_duplicate=False) if is_quantizable(layer)}
     skipped: set[nn.Module] = set()
     if skip is None:
         owners: list[Any] = [each for each in model.modules() if hasattr(type(each), "get_output_embeddings")]
