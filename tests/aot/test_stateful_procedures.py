@@ -345,3 +345,39 @@ def test_state_in_python_objects_is_refused_and_left_alone():
             aot.export(CompiledModule.create_from_dict("M", {"run": procedure}))
     assert holder["total"] is total
     assert (optimizer.param_groups[0]["lr"], schedule.last_epoch) == (0.1, 0)
+
+
+def test_gradients_of_pooling_and_padding(deploy):
+    def loss(x):
+        parts = [
+            functional.avg_pool2d(x, 3, 2, 1, ceil_mode=True, count_include_pad=False),
+            functional.avg_pool3d(x, 2, divisor_override=3),
+            functional.adaptive_avg_pool2d(x, (3, 5)),
+            functional.adaptive_max_pool2d(x, 3),
+            functional.max_pool3d(x, 2, 1),
+            functional.pad(x, (2, 1, -1, 3), mode="replicate"),
+        ]
+        return sum(each.square().sum() for each in parts)
+
+    class Gradient(CompiledModule):
+        def run(self, x=AbstractTensor(2, 2, 7, 8)):
+            return torch.func.grad(loss)(x)
+
+    assert_same(deploy(Gradient), torch.func.grad(loss), torch.randn(2, 2, 7, 8))
+
+
+def test_a_tree_of_globals_shows_what_a_model_has_assigned(deploy):
+    model = nn.Module()
+    model.register_buffer("total", torch.zeros(2))
+
+    class Adder(CompiledModule):
+        buffers = export_buffers(model, mutable=True)
+
+        def add(self, x=AbstractTensor(2)):
+            before = self.buffers["total"] + 0
+            assert not torch.compiler.is_exporting() or self.buffers is self.buffers
+            model.total = model.total + x
+            return torch.stack([before, self.buffers["total"]])
+
+    run = deploy(Adder)
+    assert [run(torch.ones(2))[:, 0].tolist() for _ in range(2)] == [[0, 1], [1, 2]]

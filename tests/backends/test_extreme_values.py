@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch.nn import functional
 
-from tests.support import Call
+from tests.support import Call, assert_same
 
 MAGNITUDES = [0.0, 1e-30, 1e-6, 1e-3, 0.3, 0.5, 0.999, 1, 1.5, 2, 2.5, 3, 9.3, 20.1, 80.5, 1001, 1e7, 1e30, math.inf]
 FLOATS = torch.tensor([*MAGNITUDES, *(-each for each in MAGNITUDES), math.nan])
@@ -48,7 +48,11 @@ ALONG_ROWS = {
 WHOLE = {
     **named(torch, "add bitwise_and bitwise_xor eq floor_divide fmod gcd lt maximum minimum mul remainder sub"),
     "clamp": lambda x, y: (x.clamp(min=y), x.clamp(-(2**40), 2**40), x.relu(), x.abs(), x.sign()),
+    "by a number": lambda x, y: (-x, -x.int(), x.fmod(2**33 + 1), x % (2**53 + 1), x // (2**31 + 1), 5 - x),
     "shifts": lambda x, y: (x << (y & 63), x >> (y & 63), x >> 3, x << 2),
+    "shifts past the width": lambda x, y: (x << y, x >> y, x >> 70, x << 64, x.byte() >> y.byte()),
+    "numbers past the type": lambda x, y: (x.byte() == -1, x.char() > 255, x.int() < 2**40),
+    "the least integer": lambda x, y: [op(~x, y) for op in (torch.floor_divide, torch.fmod, torch.remainder)],
     "reductions": lambda x, y: (x.sum(0), x.prod(0), x.amax(0), x.amin(0), x.cumsum(0), x.argmax(0), x.sort(0)[0]),
     "product": torch.matmul,
     "narrowing": lambda x, y: (x.int(), x.short(), x.byte(), x.byte() + y.char(), x.char() < y.byte(), x.float()),
@@ -94,7 +98,12 @@ def test_integers_keep_every_bit(deploy):
 
 def test_float64_is_computed_in_float64(deploy):
     functions = named(torch, "exp expm1 log log1p log2 round sigmoid sqrt tanh") | {"power": lambda x: 1.7**x}
+    functions["leaky_relu"] = functional.leaky_relu
     assert_each_matches(deploy, functions, FLOATS.double(), rtol=1e-12, atol=1e-15)
+
+
+def test_remainders_in_float64(deploy):
+    assert_each_matches(deploy, named(torch, "floor_divide fmod remainder"), *grid(FLOATS.double()), rtol=1e-15, atol=0)
 
 
 @pytest.mark.parametrize("name", ["erfc", "expm1", "log1p", "asinh", "sinh", "tanh", "atanh"])
@@ -103,3 +112,11 @@ def test_small_results_keep_their_digits(deploy, name):
     torch.testing.assert_close(
         deploy(Call(getattr(torch, name)), x)(x), getattr(torch, name)(x), rtol=1e-5, atol=0, equal_nan=True
     )
+
+
+def test_clamped_floats_as_small_integers(deploy):
+    def forward(x):
+        return x.clamp(0, 255).byte(), x.round().clamp(0, 255).byte(), x.clamp(-128, 127).char()
+
+    x = torch.randn(7, 19) * 300
+    assert_same(deploy(Call(forward), x), forward, x)

@@ -193,3 +193,63 @@ def test_searching_a_dynamic_axis_for_one_value(deploy):
 
     run = deploy(Call(forward), torch.ones(3), torch.tensor(0.0), dynamic_shapes=(({0: AUTO}, None),))
     assert_same(run, forward, torch.tensor([-1, 0.5, 0.5, 2, 3]), torch.tensor(0.5))
+
+
+def test_ranges_with_fractional_steps(deploy):
+    def forward(x):
+        return torch.arange(0, 0.3, 0.1), torch.arange(1, 1.3, 0.1), torch.arange(0, x.shape[0], 0.1)
+
+    assert_same(deploy(Call(forward), torch.ones(5), dynamic_shapes=(({0: AUTO},),)), forward, torch.ones(900))
+
+
+def test_long_sums_keep_their_digits(deploy):
+    def forward(x):
+        return x.sum(), x.mean(), x.cumsum(0)[-1], (x * torch.arange(x.shape[0]).remainder(2)).var()
+
+    x, run = torch.full((1_000_000,), 0.1), deploy(Call(forward), torch.ones(5), dynamic_shapes=(({0: AUTO},),))
+    torch.testing.assert_close(run(x), forward(x.double()), rtol=1e-6, atol=0, check_dtype=False)
+
+
+def test_padding_whose_sign_is_known_only_at_run_time(deploy):
+    def forward(x, amount):
+        return functional.pad(x, (0, 8 - x.shape[1]), value=2.5), functional.pad(x, (amount.item(), 1, -1, 0))
+
+    run = deploy(Call(forward), torch.ones(3, 5), torch.tensor(2), dynamic_shapes=(({1: AUTO}, None),))
+    for length, amount in ((5, 2), (8, 0), (12, -4)):
+        assert_same(run, forward, torch.randn(3, length), torch.tensor(amount))
+
+
+def test_unusual_forms_of_attention(deploy):
+    def forward(query, key, mask):
+        attend = functional.scaled_dot_product_attention
+        masked = [attend(query, key, key, each, is_causal=True) for each in (mask, mask > -0.5)]
+        return masked, [attend(query, key, key, scale=each) for each in (0.0, -0.5)], attend(query[:, :1], key, key)
+
+    inputs = torch.randn(2, 2, 4, 8), torch.randn(2, 2, 6, 8), torch.randn(4, 6)
+    assert_same(deploy(Call(forward), *inputs), forward, *inputs)
+
+
+def test_floats_that_are_known_only_at_run_time(deploy):
+    def forward(x, number):
+        slope = number.item()
+        return functional.leaky_relu(x, slope), torch.full((2,), slope), x.copysign(slope)
+
+    run = deploy(Call(forward), torch.ones(7), torch.tensor(0.3))
+    assert_same(run, forward, torch.randn(7), torch.tensor(-2.5))
+
+
+def test_antialiased_resizing_of_bytes(deploy):
+    def forward(x):
+        return [functional.interpolate(x, (20, 7), mode=mode, antialias=True) for mode in ("bilinear", "bicubic")]
+
+    x = torch.randint(2, (1, 2, 13, 17), dtype=torch.uint8) * 255  # sharp edges make the cubic overshoot
+    for got, wanted in zip(deploy(Call(forward), x)(x), forward(x), strict=True):
+        assert (got.int() - wanted.int()).abs().max() <= 1
+        assert (got != wanted).float().mean() < 0.05
+
+
+def test_cross_entropy_with_one_target_for_any_batch(deploy):
+    def forward(x):
+        return functional.cross_entropy(x, torch.full((x.shape[0],), 2))
+
+    assert_same(deploy(Call(forward), torch.ones(4, 5), dynamic_shapes=(({0: AUTO},),)), forward, torch.randn(7, 5))

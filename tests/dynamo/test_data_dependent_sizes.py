@@ -115,3 +115,22 @@ def test_a_value_that_the_model_assumes_is_checked(deploy):
     assert_same(run, forward, torch.randn(5), torch.tensor(5))
     with pytest.raises(InputError, match="known only at run time must be"):
         run(torch.ones(5), torch.tensor(4))
+
+
+@pytest.mark.parametrize("selects", [False, True])
+def test_choosing_among_too_few_elements(deploy, selects):
+    def forward(*inputs):
+        a, b, c, d = (x[x > 0] if selects else x for x in inputs)
+        return a.max(), b.topk(2)[0], c.mode()[0], d.median()
+
+    full, shapes = [torch.rand(4) + 1 for _ in range(4)], (({0: Dim.DYNAMIC(min=0)},) * 4,)
+    run = deploy(Call(forward), *full, dynamic_shapes=None if selects else shapes)
+
+    def shortened(place, count):
+        short = assigned(full[place], slice(count, None), -1) if selects else full[place][:count]
+        return [*full[:place], short, *full[place + 1 :]]
+
+    assert_same(run, forward, *shortened(3, 0))
+    for place, count in enumerate((0, 1, 0)):
+        with pytest.raises(InputError):
+            run(*shortened(place, count))

@@ -194,3 +194,19 @@ def test_schemas_that_torch_cannot_wrap(deploy):
     register_lowering(counting)
     model = Call(lambda x: (writing(x, "abc"), x * counting(x)))
     assert_same(deploy(model, torch.ones(3)), model, torch.randn(3))
+
+
+def test_a_run_time_scalar_for_a_float(deploy):
+    op = define(through_numpy)
+
+    def module():
+        class Scaler(aot.CompiledModule):
+            def run(self, x=aot.AbstractTensor(3), factor=aot.AbstractF32):
+                return op(x, factor), op(x, factor=factor * 2, dtype=torch.float32)
+
+        return Scaler
+
+    with pytest.raises(TurbineError, match="'factor' is a float, which must be a constant"):
+        aot.export(module())
+    register_lowering(op, lambda tensor, scale, *, dtype: (tensor * scale + 1).to(dtype))
+    assert_same(deploy(module()), lambda x, f: (op(x, f), op(x, 2 * f, dtype=torch.float32)), torch.randn(3), 0.75)

@@ -12,6 +12,7 @@ from torch.utils import _pytree as pytree
 from tests.support import Call
 from tests.sweeps.outcomes import NOT_CAPTURED, Outcome, failure, on_each_backend
 from turbine_te import aot
+from turbine_te.errors import InputError
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "int64": torch.int64, "bool": torch.bool}
 _OTHER_FAMILIES = r"(fft|linalg|special|signal|masked|sparse)\.|stft|to_sparse|jiterator"
@@ -61,13 +62,12 @@ def _calls(info, dtype, count, seed):
     torch.manual_seed(seed)
     calls = [(each.input, each.args, each.kwargs) for each in info.sample_inputs("cpu", dtype, set_seed=False)]
     random.Random(seed).shuffle(calls)
-    usable = (call for call in calls if _is_usable(info, call))
+    usable = (call for call in calls if _is_repeatable(*_as_model(info, [call])))
     return [call for _, call in zip(range(count), usable, strict=False)]
 
 
-def _is_usable(info, call):
+def _is_repeatable(model, inputs):
     """It takes and gives real, dense tensors, and eager gives the same result twice."""
-    model, inputs = _as_model(info, [call])
     try:
         first, second = (model(*_copies(inputs)) for _ in range(2))
         torch.testing.assert_close(first, second, rtol=0, atol=0, equal_nan=True)
@@ -129,6 +129,25 @@ def _examine_calls(info, calls, backends, dynamic):
 
 
 def _check(model, inputs, run):
+    """Dynamic sizes are also doubled, where eager takes that and tracing has not ruled it out."""
+    _compare(model, inputs, run)
+    shapes = [spec.shape for spec in run.manifest.entry_points[0].variants[0].inputs]
+    grown = [_doubled(x, shape) for x, shape in zip(inputs, shapes, strict=True)]
+    if any(new is not old for new, old in zip(grown, inputs, strict=True)) and _is_repeatable(model, grown):
+        try:
+            _compare(model, grown, run)
+        except InputError as error:
+            if "; got '" not in str(error):  # it ends a message about sizes
+                raise
+
+
+def _doubled(x, shape):
+    for axis, size in enumerate(shape):
+        x = x.repeat_interleave(2, axis) if isinstance(size, str) else x
+    return x
+
+
+def _compare(model, inputs, run):
     ours, theirs = _copies(inputs), _copies(inputs)
     actual, expected = [*run(*ours), *ours], [*model(*theirs), *theirs]
     for number, (got, wanted) in enumerate(zip(actual, expected, strict=True)):
@@ -147,7 +166,7 @@ def _in_float32(model, inputs):
 
 
 def _nearer(got, eager, exact):
-    """Eager rounds each step of some ops to bfloat16. To agree with float32 instead is as right."""
+    """Eager rounds each step of some ops to bfloat16. To agree with its float32 result, rounded once, is as right."""
     if exact.shape != eager.shape:
         return eager
     is_nearer = ((got - exact).abs() < (got - eager).abs()) | (eager.isnan() & ~got.isnan())

@@ -14,9 +14,10 @@ from turbine_te.aot.declarations import Globals
 from turbine_te.aot.decompositions import current_aot_decompositions
 from turbine_te.aot.jittables import jittable
 from turbine_te.aot.procedures.capture import ProcedureCapture
-from turbine_te.aot.procedures.closure import Closure, models_named_by
+from turbine_te.aot.procedures.closure import Closure
 from turbine_te.aot.procedures.procedure import Procedure, Receiver
 from turbine_te.aot.procedures.program_calls import call_program
+from turbine_te.aot.procedures.reach import models_named_by
 from turbine_te.aot.procedures.trace import Findings
 from turbine_te.aot.programs import read_program
 from turbine_te.dynamo.program import EntryPoint

@@ -14,7 +14,7 @@ from torch.utils import _pytree as pytree
 
 from turbine_te.aot.constraints import Constraint, Use, refuse_both, to_dynamic_shapes
 from turbine_te.aot.decompositions import current_aot_decompositions, registered
-from turbine_te.aot.procedures.closure import models_named_by
+from turbine_te.aot.procedures.reach import models_named_by
 from turbine_te.aot.procedures.trace import Trace, current_trace
 from turbine_te.aot.procedures.values import plain
 from turbine_te.dynamo.model_state import show_in_errors

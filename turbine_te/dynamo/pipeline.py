@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from turbine_te.dynamo.decompositions import KEPT_WHOLE, Decompositions
+from turbine_te.dynamo.passes.check_choices import check_choices
 from turbine_te.dynamo.passes.check_divisors import check_divisors
 from turbine_te.dynamo.passes.check_indices import check_indices
 from turbine_te.dynamo.passes.expand_custom_ops import expand_custom_ops
@@ -38,6 +39,7 @@ def optimize(program: Program) -> None:
         expand_custom_ops(function, program.tensors, is_ours)
         widen_reads(function)
         settle_empty(function)
+        check_choices(function)
         apply_rules(function, Decompositions(keep=KEPT_WHOLE), spare=is_kept)
         split_complex(function)
         settle_empty(function)

@@ -8,19 +8,31 @@ import sympy
 import torch
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
-from torch.utils._pytree import tree_leaves
 
-from turbine_te.dynamo.nodes import VALUE_READS
-from turbine_te.dynamo.sizes import expression, same_shape
+from turbine_te.dynamo.nodes import VALUE_READS, sizes_defined_by, symbols_read_by
+from turbine_te.dynamo.sizes import SYMBOLIC, expression, same_shape
 
 _COUNTS = (torch.ops.aten.nonzero.default, *VALUE_READS)
+_SEARCH = "defined_so_far"  # an attribute of a graph
 _MISFIT = "a size that depends on the data differs from what the ops after it need"
 
 
-def symbols_defined_by(node: Node) -> set[sympy.Symbol]:
-    values = tree_leaves(node.meta.get("val"))
-    sizes = [size for each in values for size in (each.shape if isinstance(each, torch.Tensor) else [each])]
-    return {expression(size) for size in sizes if _is_unbacked(size)}
+def _symbols_defined_by(node: Node) -> set[sympy.Symbol]:
+    is_number = node.target in VALUE_READS and isinstance(node.meta.get("val"), SYMBOLIC)
+    return set(symbols_read_by(node) if is_number else dict(sizes_defined_by(node)))
+
+
+def _defined_before(node: Node) -> set[sympy.Symbol]:
+    """Passes go through a graph in order, so each search goes on from where the last one ended."""
+    defined: set[sympy.Symbol]
+    last, defined = vars(node.graph).get(_SEARCH, (None, set()))
+    if last is None or last._erased or not last < node:
+        last, defined = node.graph._root, set()
+    while last.next is not node:
+        last = last.next
+        defined |= _symbols_defined_by(last)
+    vars(node.graph)[_SEARCH] = last, defined
+    return defined
 
 
 def unify_sizes(new: Any, old: Any) -> None:
@@ -45,10 +57,9 @@ def conformed(new: Any, old: Any, node: Node, added: list[Node]) -> Any:
         return new
     for fresh, known in zip(new.shape, old.shape, strict=True):
         if _is_unbacked(fresh) and not same_shape([fresh], [known]):
-            earlier = (each for each in node.graph.nodes if each < node)
-            if _is_unbacked(known) and not any(expression(known) in symbols_defined_by(each) for each in earlier):
+            if _is_unbacked(known) and expression(known) not in _defined_before(added[0] if added else node):
                 _rename(fresh, known)
-            elif any(each.target in _COUNTS and expression(fresh) in symbols_defined_by(each) for each in added):
+            elif any(each.target in _COUNTS and expression(fresh) in _symbols_defined_by(each) for each in added):
                 return fitted(new, old.shape, _MISFIT)
     return new
 

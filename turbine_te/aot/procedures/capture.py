@@ -12,10 +12,10 @@ from torch.fx.experimental.symbolic_shapes import canonicalize_bool_expr
 from torch.utils import _pytree as pytree
 
 from turbine_te.aot.abstract import AbstractScalar
-from turbine_te.aot.procedures.closure import models_named_by
 from turbine_te.aot.procedures.example_sizes import GUESSES, Sizes, admits, breadth, nearest_sizes
 from turbine_te.aot.procedures.gradients import below_autograd
 from turbine_te.aot.procedures.procedure import Procedure, Receiver
+from turbine_te.aot.procedures.reach import models_named_by
 from turbine_te.aot.procedures.scalars import NUMBERS, Scalar
 from turbine_te.aot.procedures.trace import TABLE, Findings, Restart, Trace
 from turbine_te.dynamo.capture import ModuleCapture

@@ -1,13 +1,8 @@
 """The models and tensors that procedures reach. Tracing follows only those that the traced module holds."""
 
-import inspect
-from collections.abc import Callable, Iterator
-from typing import Any
-
 import torch
 from torch import nn
 
-from turbine_te.aot.procedures.reach import variables_of
 from turbine_te.dynamo.model_state import enter_tensors, members
 from turbine_te.dynamo.tensors import StoredTensor, TensorTable
 from turbine_te.nn.fp8_layer import inspect_scales
@@ -45,10 +40,3 @@ class Closure:
             else:
                 host.register_buffer(f"tensor{number}", value)
         return keys
-
-
-def models_named_by(function: Callable[..., Any]) -> Iterator[nn.Module]:
-    """The function itself, its object and its variables, and those of functions among them, where they are modules."""
-    values = [function, *(value for _, _, value in variables_of(function))]
-    values += [value for each in values[1:] if inspect.isfunction(each) for _, _, value in variables_of(each)]
-    return (value for value in values if isinstance(value, nn.Module))

@@ -3,6 +3,7 @@
 import dis
 import inspect
 import sysconfig
+from collections import deque
 from collections.abc import Callable, Iterator, MutableMapping
 from contextlib import suppress
 from functools import partial
@@ -14,14 +15,15 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from turbine_te.aot.procedures.scalars import Scalar
 from turbine_te.dynamo.sizes import SYMBOLIC
 from turbine_te.errors import ExportError
 
-_DEPTH, _WIDTH = 6, 2000  # deeper objects and longer containers are data, not state
+_DEPTH, _WIDTH = 7, 2000  # deeper objects and longer containers are data, not state
 _LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
 
 
-def variables_of(function: Callable[..., Any]) -> Iterator[tuple[Any, Any, Any]]:
+def _variables_of(function: Callable[..., Any]) -> Iterator[tuple[Any, Any, Any]]:
     """Its object and the closed-over and global variables that it names: each one's holder, key and value."""
     function = function.func if isinstance(function, partial) else function
     if inspect.ismethod(function):
@@ -30,9 +32,27 @@ def variables_of(function: Callable[..., Any]) -> Iterator[tuple[Any, Any, Any]]
         for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
             with suppress(ValueError):  # it is not assigned yet
                 yield cell, name, cell.cell_contents
-        for name in {each.argval for each in dis.get_instructions(function) if each.opname.endswith("_GLOBAL")}:
+        for name in (each.argval for each in dis.get_instructions(function) if each.opname.endswith("_GLOBAL")):
             if name in function.__globals__:
                 yield function.__globals__, name, function.__globals__[name]
+
+
+def _walk(root: Any, parts: Callable[[Any], Iterator[Any]], depth: int, seen: dict[int, Any]) -> Iterator[Any]:
+    """The holder, key and value of each part, and the objects on the way to it. Nearer ones come first."""
+    paths: deque[tuple[Any, ...]] = deque([(root,)])
+    while paths:
+        value = (path := paths.popleft())[-1]
+        if id(value) not in seen and not isinstance(value, nn.Module | torch.Tensor | ModuleType | type):
+            seen[id(value)] = value
+            for holder, key, part in parts(value):
+                yield holder, key, part, path
+                paths += [(*path, part)] if len(path) < depth else []
+
+
+def models_named_by(function: Callable[..., Any]) -> list[nn.Module]:
+    """The function itself, its object and its variables, and those of functions among them, where they are modules."""
+    values = [function, *(value for _, _, value, _ in _walk(function, _variables_of, 2, {}))]
+    return [value for value in values if isinstance(value, nn.Module)]
 
 
 class Reach:
@@ -42,17 +62,12 @@ class Reach:
         self._seen: dict[int, Any] = {}
         self._entries: list[tuple[Any, Any, Any, bool]] = []
 
-    def add(self, value: Any, depth: int = 0, *, steers_training: bool = False) -> None:
-        if depth > _DEPTH or id(value) in self._seen or isinstance(value, nn.Module | torch.Tensor | ModuleType | type):
-            return
-        self._seen[id(value)] = value
-        steers_training |= isinstance(value, Optimizer | LRScheduler)
-        for holder, key, part in _parts(value):
+    def add(self, function: Callable[..., Any]) -> None:
+        for holder, key, part, path in _walk(function, _parts, _DEPTH, self._seen):
+            is_setting = type(part) in (int, float) and key != "_step_count"
+            steers_training = is_setting and any(isinstance(each, Optimizer | LRScheduler) for each in path)
             if holder is not None:
-                self._entries.append(
-                    (holder, key, part, steers_training and type(part) in (int, float) and key != "_step_count")
-                )
-            self.add(part, depth + 1, steers_training=steers_training)
+                self._entries.append((holder, key, part, steers_training))
 
     def restore(self) -> ExportError | None:
         """Undoes each assignment that the next call would see in eager and not in an artifact, and gives its error."""
@@ -79,10 +94,10 @@ def _parts(value: Any) -> Iterator[tuple[Any, Any, Any]]:
     elif inspect.isfunction(value) and value.__code__.co_filename.startswith(_LIBRARIES):
         return
     elif inspect.isroutine(value) or isinstance(value, partial):
-        yield from variables_of(value)
+        yield from _variables_of(value)
     elif isinstance(getattr(value, "__dict__", None), dict):
         yield from _parts(vars(value))
 
 
 def _is_symbolic(value: Any) -> bool:
-    return isinstance(value, (torch._subclasses.FakeTensor, *SYMBOLIC)) or hasattr(type(value), "operand")
+    return isinstance(value, (torch._subclasses.FakeTensor, Scalar, *SYMBOLIC))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
@@ -13,6 +13,7 @@ from typing import Any
 import sympy
 import torch
 from torch import Tensor, nn
+from torch._ops import OpOverload, OpOverloadPacket
 from torch._subclasses import FakeTensor
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.fx.experimental.symbolic_shapes import (
@@ -24,6 +25,7 @@ from torch.fx.experimental.symbolic_shapes import (
 )
 from torch.nn.modules import module as hooks
 from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
 
 from turbine_te.aot.constraints import Constraint, Use, dynamic_dim
 from turbine_te.aot.procedures.closure import Closure
@@ -34,6 +36,8 @@ from turbine_te.dynamo.model_state import Attributes, members
 from turbine_te.dynamo.sizes import expression
 from turbine_te.dynamo.user_decompositions import Table
 from turbine_te.errors import ExportError, UsageError
+from turbine_te.ops.lowering import LOWERINGS, run_body
+from turbine_te.ops.schemas import by_name
 
 TABLE = "turbine_te.decompositions"  # annotates a node with the position of its jittable's table
 _LENGTH = 3  # the example of a size that is known only at run time
@@ -92,6 +96,7 @@ class Trace(TorchFunctionMode):
         self._is_symbolic = torch.compiler.is_exporting()
         self._steering: list[tuple[Any, str]] = []
         self.reach = Reach()
+        self._views: dict[int, Any] = {}
         self._lengths: dict[sympy.Symbol, ShapeEnv] = {}
         self._host, self._new_models, self._new_tensors = host, dict[nn.Module, Attributes](), dict[int, Any]()
 
@@ -100,11 +105,10 @@ class Trace(TorchFunctionMode):
         outer, _current.trace = _current.trace, self
         try:
             with ExitStack() as stack:
-                for register in (
-                    hooks.register_module_forward_pre_hook,
-                    hooks.register_module_buffer_registration_hook,
-                ):
-                    stack.enter_context(register(_note_module))
+                stack.enter_context(hooks.register_module_forward_pre_hook(_note_module))
+                stack.enter_context(hooks.register_module_buffer_registration_hook(_note_module))
+                stack.enter_context(hooks.register_module_buffer_registration_hook(_forget_views))
+                stack.enter_context(hooks.register_module_parameter_registration_hook(_forget_views))
                 stack.enter_context(self.gradients.watching())
                 with self:
                     yield
@@ -155,6 +159,14 @@ class Trace(TorchFunctionMode):
     def stand_in(self, key: str) -> Tensor:
         tensor: Tensor = getattr(*self.slots[key])
         return tensor if self._is_symbolic else tensor.view(tensor.shape)
+
+    def view_of(self, tree: Any, build: Callable[[Any], Any]) -> Any:
+        """Of a tree of globals. It is built once, and again only after a model has assigned to one of its tensors."""
+        if not self._is_symbolic or torch.compiler.is_dynamo_compiling():
+            return build(tree)
+        if id(tree) not in self._views:
+            self._views[id(tree)] = build(tree)
+        return self._views[id(tree)]
 
     def require(self, condition: Any, message: str) -> None:
         """Makes a condition on sizes a check of each call."""
@@ -225,6 +237,9 @@ class Trace(TorchFunctionMode):
         if not self.findings.differentiates and differentiates(func):
             self.findings.differentiates = True
             raise Restart([], [])
+        if (op := _given_a_run_time_float(func, args, kwargs or {})) is not None:
+            with self:
+                return run_body(op, *args, **kwargs or {})
         args, kwargs = self.resolved((args, kwargs or {}))
         self.gradients.note(func, args)
         return self.equipped(func(*args, **kwargs))
@@ -251,9 +266,31 @@ class Trace(TorchFunctionMode):
         return constraint
 
 
+def _given_a_run_time_float(func: Any, args: Any, kwargs: Mapping[str, Any]) -> OpOverload | None:
+    """The custom op that `func` is, if a scalar stands for one of its `float`s, which torch takes only as constants."""
+    op = getattr(func, "default", None) if isinstance(func, OpOverloadPacket) else func
+    if not isinstance(op, OpOverload) or op.namespace == "aten":
+        return None
+    for argument, value in zip(op._schema.arguments, by_name(op, args, kwargs).values(), strict=True):
+        if "float" in str(argument.type) and any(isinstance(each, Scalar) for each in tree_leaves(value)):
+            if op in LOWERINGS and LOWERINGS[op].body:
+                return op
+            raise ExportError(
+                f"'{argument.name}' is a float, which must be a constant, but it is known only at run time",
+                op=str(op),
+                remedy="give the op a body with turbine_te.ops.register_lowering, or declare that argument a Tensor",
+            )
+    return None
+
+
 def _note_module(module: nn.Module, *_: Any) -> None:
     if not torch.compiler.is_dynamo_compiling() and _current.trace is not None:
         _current.trace.note_module(module)
+
+
+def _forget_views(*_: Any) -> None:
+    if not torch.compiler.is_dynamo_compiling() and _current.trace is not None:
+        _current.trace._views.clear()
 
 
 def _is_real(tensor: Tensor) -> bool:

@@ -62,10 +62,8 @@ def load(tree: Any) -> Any:
         return (
             _global_scalar(tree) if isinstance(tree.type, AbstractScalar) else trace.equipped(trace.stand_in(tree.key))
         )
-    if isinstance(tree, dict):
-        return _GlobalDict(tree)
-    if type(tree) in (list, tuple):
-        return _GlobalList(tree)
+    if isinstance(tree, dict) or type(tree) in (list, tuple):
+        return current_trace("a tree of globals").view_of(tree, _GlobalDict if isinstance(tree, dict) else _GlobalList)
     return pytree.tree_map(load, tree, is_leaf=lambda each: each is not tree)
 
 

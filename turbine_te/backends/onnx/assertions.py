@@ -44,14 +44,15 @@ class Assertions:
         message = f"{VALUE_CHECK}a check in the model failed: {node.args[1]}"
         return self.check(self._unchecked(expression(node.args[0])), message)
 
-    def define(self, symbols: list[sympy.Symbol], value: Any, dtype: ir.DataType) -> None:
-        """Makes the symbols stand for `value`, after every check that can now be made."""
+    def define(self, symbols: list[sympy.Symbol], value: Any, dtype: ir.DataType) -> Any:
+        """Makes the symbols stand for `value`, after every check that can now be made. Returns that later value."""
         raw, new = value, [symbol for symbol in symbols if symbol not in self._scalars.sources]
         self._unchecked.sources.update(dict.fromkeys(new, lambda: (raw, dtype)))
         for node in list(filter(self._is_ready, self._pending)) if new else ():
             if (zero := self.translate(node)) is not None:
                 value = op.Add(value, op.Cast(zero, to=dtype))
         self._scalars.sources.update(dict.fromkeys(new, lambda: (value, dtype)))
+        return value
 
     def _is_ready(self, node: Node) -> bool:
         return all(symbol in self._unchecked.sources for symbol in expression(node.args[0]).free_symbols)

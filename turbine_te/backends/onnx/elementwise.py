@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from turbine_te.backends.rules.powers import remainder
 from turbine_te.dynamo.decompositions.tools import in_float
 from turbine_te.dynamo.rewrite import Rules
 
@@ -20,13 +21,6 @@ def _clamp(x: Tensor, min: Any = None, max: Any = None) -> Any:  # named as in t
     if min is not None and max is not None:
         return NotImplemented
     return x.clamp(-math.inf if min is None else min, math.inf if max is None else max)
-
-
-def _remainder(x: Tensor, divisor: Any) -> Any:
-    if not x.is_floating_point():
-        return NotImplemented
-    rest = x.fmod(divisor)
-    return torch.where((rest != 0) & ((rest < 0) != (divisor < 0)), rest + divisor, rest)
 
 
 def _fmod(x: Tensor, divisor: Any) -> Any:
@@ -47,8 +41,8 @@ def _expm1(x: Tensor) -> Tensor:
 
 RULES: Rules = {
     aten.clamp.default: _clamp,
-    aten.remainder.Tensor: _remainder,
-    aten.remainder.Scalar: _remainder,
+    aten.remainder.Tensor: remainder,
+    aten.remainder.Scalar: remainder,
     aten.fmod.Tensor: _fmod,
     aten.fmod.Scalar: _fmod,
     aten.log1p.default: in_float(_log1p),

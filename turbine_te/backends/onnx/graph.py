@@ -169,8 +169,18 @@ class GraphBuilder:
             raise ExportError(
                 f"this op cannot be written as ONNX: {cause}", op=op_name(node), source=source_line(node)
             ) from error
+        if node.target is aten.nonzero.default:
+            self._check_count(node)
         for symbol, axis in sizes_defined_by(node):
             self._scalars.sources.setdefault(symbol, lambda axis=axis: _size(self._values.get(node), axis))  # type: ignore[misc]
+
+    def _check_count(self, node: Node) -> None:
+        """The positions that `nonzero` finds are handed on only once their number has passed its checks."""
+        found = self._values.get(node)
+        count, dtype = _size(found, 0)
+        checked = self._assertions.define([symbol for symbol, _ in sizes_defined_by(node)], count, dtype)
+        if checked is not count:
+            self._values.bind(node, op.Add(found, op.Sub(checked, count)), torch.int64)
 
     def _read_value(self, node: Node) -> None:
         dtype = torch.float64 if isinstance(node.meta["val"], torch.SymFloat) else torch.int64

@@ -30,7 +30,7 @@ _BINARY = (
 )
 _SINGLE_ONLY = (
     *(aten.acos, aten.acosh, aten.asin, aten.asinh, aten.atan, aten.tan),
-    *(aten.erf, aten.gelu, aten.leaky_relu),
+    *(aten.erf, aten.gelu),
 )
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from turbine_te.backends.onnx import elementwise, reductions
-from turbine_te.backends.rules import pooling, powers, promotion, search, sorting
+from turbine_te.backends.rules import pooling, powers, promotion, search, sorting, sums
 from turbine_te.dynamo.decompositions import KEPT_WHOLE, Decompositions
 from turbine_te.dynamo.indexing import axis_indices
 from turbine_te.dynamo.rewrite import as_is
@@ -21,7 +21,7 @@ TENSOR_SCATTER_OPSET, ATTENTION_OPSET = 24, 23
 
 
 @cache
-def lowerings(opset: int) -> Decompositions:
+def lowerings(opset: int, *, for_tensorrt: bool) -> Decompositions:
     has_tensor_scatter = opset >= TENSOR_SCATTER_OPSET
     rules: dict[Any, Any] = {
         **{op: partial(_pool, op) for op in pooling.RULES},
@@ -37,6 +37,7 @@ def lowerings(opset: int) -> Decompositions:
         powers.RULES,
         search.RULES,
         elementwise.RULES,
+        {} if for_tensorrt else sums.RULES,  # TensorRT has no float64
         reductions.RULES,
         rules,
     )

@@ -93,12 +93,8 @@ class Operators:
 
     def _attention(self, node: Node) -> None:
         given, examples = self._tensors(node), value_of(arguments(node))
-        query, key, value, mask = (examples[name] for name in ("query", "key", "value", "attn_mask"))
-        is_plain = query.ndim == key.ndim == value.ndim == 4 and same_shape(query.shape[:1], key.shape[:1])
-        has_kernel = self._opset >= ATTENTION_OPSET and not self._for_tensorrt and query.dtype != torch.float64
-        if not (has_kernel and is_plain and same_shape(key.shape[:2], value.shape[:2])) or isinstance(
-            examples["scale"], SYMBOLIC
-        ):
+        query, key, mask = (examples[name] for name in ("query", "key", "attn_mask"))
+        if self._opset < ATTENTION_OPSET or self._for_tensorrt or not attention.can_fuse(**examples):
             self._values.bind_result(node, attention.attention(**given))
             return
         if mask is not None and not same_shape(mask.shape[-2:], (query.shape[2], key.shape[2])):

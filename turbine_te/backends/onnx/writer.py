@@ -87,7 +87,7 @@ def _lower(program: Program, opset: int, *, for_tensorrt: bool) -> tuple[Program
     _, _, sources = fold_constants(program, at_load=False)
     for function in program.functions:
         apply_rules(function, {ATTEND_TO_CACHE: BODIES[ATTEND_TO_CACHE]})
-        apply_rules(function, lowerings(opset))
+        apply_rules(function, lowerings(opset, for_tensorrt=for_tensorrt))
         simplify(function)
     return program, [key for key in sorted(before & sources) if program.tensors.is_external(key)]
 

@@ -37,6 +37,14 @@ def _floor_quotient(x: Tensor, divisor: Tensor, *, rounding_mode: str | None) ->
     return torch.where(divisor == 0, x / divisor, quotient)
 
 
+def remainder(x: Tensor, divisor: Any) -> Any:
+    """With the divisor's sign, for an engine that has only `fmod` of floats."""
+    if not x.is_floating_point():
+        return NotImplemented
+    rest = x.fmod(divisor)
+    return torch.where((rest != 0) & ((rest < 0) != (divisor < 0)), rest + divisor, rest)
+
+
 RULES: Rules = {
     aten.pow.Tensor_Tensor: _power,
     aten.pow.Tensor_Scalar: _power,

@@ -39,6 +39,8 @@ def _elementwise(widen_halves: bool, op: Any, *args: Any, **kwargs: Any) -> Any:
     result_type = example_of(op, *args, **kwargs).dtype
     dtype = torch.result_type(operands[0], operands[-1]) if packet in COMPARISONS else result_type
     tensors = [each for each in operands if isinstance(each, Tensor)]
+    if packet in COMPARISONS and (number := _wrapped(operands[-1], dtype)) is not None:
+        return op(operands[0], number)
     if dtype == torch.bool and packet in _ON_BOOLEANS and kwargs.get("alpha", 1):
         return _ON_BOOLEANS[packet](*(_as_tensor(each, dtype) for each in operands))
     wide = torch.int32 if dtype in _NARROW_INTEGERS else torch.float32 if widen_halves and dtype in HALVES else dtype
@@ -56,6 +58,14 @@ def _elementwise(widen_halves: bool, op: Any, *args: Any, **kwargs: Any) -> Any:
         return NotImplemented
     operands = tuple(each.to(wide) if isinstance(each, Tensor) else each for each in operands)
     return op(*conditions, *operands, **{name: _as_number(value) for name, value in kwargs.items()}).to(result_type)
+
+
+def _wrapped(number: Any, dtype: torch.dtype) -> int | None:
+    """What eager compares with in place of an integer that the type cannot hold, such as 255 for -1 in uint8."""
+    if type(number) is not int or dtype.is_floating_point or dtype.is_complex:
+        return None
+    info = torch.iinfo(dtype)
+    return None if info.min <= number <= info.max else int((number - info.min) % 2**info.bits + info.min)
 
 
 def _as_tensor(operand: Any, dtype: torch.dtype) -> Tensor:

@@ -12,6 +12,7 @@ from turbine_te.dynamo.decompositions import (
     counting,
     elementwise,
     factorizations,
+    gradients,
     indexing,
     masks,
     matrices,
@@ -44,7 +45,7 @@ KEPT_WHOLE = (
 )
 _NEVER_DECOMPOSED = (aten.item.default, aten._assert_async.msg)
 _FAMILIES = (
-    *(constants, convolutions, counting, elementwise, factorizations, indexing, masks, matrices),
+    *(constants, convolutions, counting, elementwise, factorizations, gradients, indexing, masks, matrices),
     *(pooling, products, reductions, resampling, scans, scatters, slices, sorting, special, views),
 )
 

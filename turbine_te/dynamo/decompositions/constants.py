@@ -6,7 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from turbine_te.dynamo.decompositions.tools import example_of
 from turbine_te.dynamo.rewrite import Rules
+from turbine_te.dynamo.sizes import static
 
 aten = torch.ops.aten
 
@@ -32,6 +34,16 @@ def _linspace(start: Any, end: Any, steps: int, *, dtype: torch.dtype | None = N
     return torch.where(is_early, first + step * places.double(), last - step * (steps - 1 - places).double()).to(dtype)
 
 
+def _arange(start: Any, end: Any, step: Any = 1, *, dtype: torch.dtype | None = None, **_placement: Any) -> Any:
+    """Engines get the length wrong for some steps, let rounding errors add up, and lack narrow types."""
+    is_whole = all(isinstance(each, int | torch.SymInt) for each in (start, end, step))
+    if is_whole and dtype in (None, torch.int64) and static(step) == 1:
+        return NotImplemented
+    counts = torch.arange(example_of(aten.arange.start_step, start, end, step, dtype=dtype).shape[0])
+    dtype = dtype or (torch.int64 if is_whole else torch.get_default_dtype())
+    return ((counts if is_whole else counts.double()) * step + start).to(dtype)
+
+
 def _zeros(size: Sequence[int], *_layout: Any, dtype: torch.dtype | None = None, **_placement: Any) -> Tensor:
     return torch.zeros(size, dtype=dtype)
 
@@ -43,6 +55,7 @@ def _full_like(x: Tensor, value: Any, *, dtype: torch.dtype | None = None, **_pl
 RULES: Rules = {
     **dict.fromkeys((aten.empty.memory_format, aten.empty_permuted.default, aten.empty_strided.default), _zeros),
     **{getattr(aten.linspace, form): _linspace for form in aten.linspace.overloads() if "out" not in form},
+    aten.arange.start_step: _arange,
     aten.lift_fresh.default: _literal,
     aten.full_like.default: _full_like,
     aten.fill.Scalar: _full_like,

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from turbine_te.dynamo.decompositions.tools import in_float, is_negative, own_indices, trailing
 from turbine_te.dynamo.rewrite import Rules
+from turbine_te.dynamo.sizes import SYMBOLIC, number_as_tensor
 
 aten = torch.ops.aten
 
@@ -26,7 +27,7 @@ def _ignoring_nan(extreme: Callable[[Tensor, Tensor], Tensor], left: Tensor, rig
 
 
 def _copy_sign(x: Tensor, sign: Any) -> Tensor:
-    is_minus = is_negative(sign) if isinstance(sign, Tensor) else torch.full((), math.copysign(1, sign) < 0)
+    is_minus = is_negative(sign if isinstance(sign, Tensor) else number_as_tensor(sign, torch.float64))
     return torch.where(is_minus, -x.abs(), x.abs())
 
 
@@ -108,6 +109,12 @@ def _cosh(x: Tensor) -> Tensor:
     return root / 2 * root + 0.5 / root / root
 
 
+def _leaky_relu(x: Tensor, negative_slope: float = 0.01) -> Any:
+    """The engines' own takes the slope as a float32 constant."""
+    is_plain = not isinstance(negative_slope, SYMBOLIC) and x.dtype != torch.float64
+    return NotImplemented if is_plain else torch.where(x > 0, x, x * negative_slope)
+
+
 def _fixed_rrelu(x: Tensor, lower: float = 1 / 8, upper: float = 1 / 3, *_random: Any) -> Tensor:
     """Export has refused it in training mode."""
     return torch.nn.functional.leaky_relu(x, (lower + upper) / 2)
@@ -157,6 +164,7 @@ RULES: Rules = {
     aten.nextafter.default: _next_after,
     aten.gcd.default: _gcd,
     aten.lcm.default: _lcm,
+    aten.leaky_relu.default: _leaky_relu,
     aten.elu.default: in_float(_elu),
     aten.isnan.default: lambda x: NotImplemented if x.is_floating_point() else torch.zeros_like(x, dtype=torch.bool),
     aten.isinf.default: lambda x: (

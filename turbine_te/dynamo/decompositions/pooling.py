@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -37,7 +37,69 @@ def per_axis(rank: int, *settings: Sizes) -> list[list[int]]:
     return [list(each) * (rank // len(each)) for each in settings]
 
 
-def _adaptive(axis: int, size: int, count: int) -> tuple[Windows, Tensor]:
+class Slide(NamedTuple):
+    """Windows of one size, at even steps along an axis."""
+
+    axis: int  # counted from the end
+    length: int  # of the axis
+    size: int
+    stride: int
+    padding: int
+    dilation: int
+    ceil_mode: bool
+
+    @property
+    def steps(self) -> int:
+        count: int = pooling_output_shape(
+            self.length, self.size, self.padding, self.stride, self.dilation, self.ceil_mode
+        )
+        return count
+
+    def starts(self) -> Tensor:
+        return torch.arange(self.steps) * self.stride - self.padding
+
+    def windows(self) -> tuple[Windows, Tensor]:
+        """And which of their places are inside."""
+        places = trailing(self.starts(), 1) + torch.arange(self.size) * self.dilation
+        return Windows(self.axis, places), (places >= 0) & (places < self.length)
+
+
+def slides(
+    rank: int,
+    x: Tensor,
+    size: Sizes,
+    stride: Sizes = (),
+    padding: Sizes = (0,),
+    dilation: Sizes = (1,),
+    ceil_mode: bool = False,
+) -> list[Slide]:
+    """After `rank`, it takes the arguments of max pooling."""
+    settings = zip(
+        range(-rank, 0), x.shape[-rank:], *per_axis(rank, size, stride or size, padding, dilation), strict=True
+    )
+    return [Slide._make((*each, ceil_mode)) for each in settings]
+
+
+def averaging(
+    rank: int,
+    x: Tensor,
+    size: Sizes,
+    stride: Sizes = (),
+    padding: Sizes = (0,),
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    divisor_override: int | None = None,
+) -> tuple[list[Slide], Tensor | int]:
+    """The windows of average pooling, whose arguments it takes, and what each window's sum is divided by."""
+    each_axis, divisor = slides(rank, x, size, stride, padding, (1,), ceil_mode), torch.ones((), dtype=torch.int64)
+    for slide in each_axis:
+        starts, margin = slide.starts(), slide.padding if count_include_pad else 0
+        covered = (starts + slide.size).clamp(max=slide.length + margin) - starts.clamp(min=-margin)
+        divisor = divisor.unsqueeze(-1) * covered
+    return each_axis, divisor_override or divisor
+
+
+def adaptive_windows(axis: int, size: int, count: int) -> tuple[Windows, Tensor]:
     steps = trailing(torch.arange(count), 1)
     starts, ends = steps * size // count, ((steps + 1) * size + count - 1) // count
     places = starts + torch.arange(size // count + (0 if static(size % count) == 0 else 2))
@@ -50,7 +112,7 @@ def _adaptive_average(x: Tensor, output_size: Sizes) -> Tensor:
         if is_one(count) or static(size % count) == 0:
             x = x.unflatten(axis, (count, size // count)).mean(axis)
         else:
-            windows, is_inside = _adaptive(axis, size, count)
+            windows, is_inside = adaptive_windows(axis, size, count)
             x = torch.where(windows.spread(is_inside), windows.read(x), 0).sum(axis) / windows.spread(is_inside.sum(1))
     return x
 
@@ -70,26 +132,12 @@ def _maxima(x: Tensor, each_axis: Sequence[tuple[Windows, Tensor]]) -> tuple[Ten
 
 def _adaptive_maxima(x: Tensor, output_size: Sizes) -> tuple[Tensor, Tensor]:
     return _maxima(
-        x, [_adaptive(axis, x.shape[axis], count) for axis, count in enumerate(output_size, -len(output_size))]
+        x, [adaptive_windows(axis, x.shape[axis], count) for axis, count in enumerate(output_size, -len(output_size))]
     )
 
 
-def _sliding_maxima(
-    rank: int,
-    x: Tensor,
-    size: Sizes,
-    stride: Sizes = (),
-    padding: Sizes = (0,),
-    dilation: Sizes = (1,),
-    ceil_mode: bool = False,
-) -> tuple[Tensor, Tensor]:
-    each_axis = []
-    settings = per_axis(rank, size, stride or size, padding, dilation)
-    for axis, length, step, margin, gap in zip(range(-rank, 0), *settings, strict=True):
-        count = pooling_output_shape(x.shape[axis], length, margin, step, gap, ceil_mode)
-        places = trailing(torch.arange(count), 1) * step - margin + torch.arange(length) * gap
-        each_axis.append((Windows(axis, places), (places >= 0) & (places < x.shape[axis])))
-    return _maxima(x, each_axis)
+def _sliding_maxima(rank: int, x: Tensor, *settings: Any) -> tuple[Tensor, Tensor]:
+    return _maxima(x, [slide.windows() for slide in slides(rank, x, *settings)])
 
 
 RULES: Rules = {

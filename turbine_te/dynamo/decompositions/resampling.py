@@ -71,6 +71,7 @@ def _antialiased(
     scales_h: float | None = None,
     scales_w: float | None = None,
 ) -> Tensor:
+    dtype, x = x.dtype, x.to(torch.promote_types(x.dtype, torch.float32))
     for axis, count, factor in ((-1, output_size[1], scales_w), (-2, output_size[0], scales_h)):
         size, steps = x.shape[axis], trailing(torch.arange(count, dtype=x.dtype), 1)
         if align_corners:
@@ -85,12 +86,13 @@ def _antialiased(
         total, windows = weights.sum(1, keepdim=True), Windows(axis, places)
         weights = windows.spread(weights / torch.where(total == 0, 1, total))
         x = torch.where(windows.spread(is_inside), windows.read(x) * weights, 0).sum(axis)
-    return x
+        x = (x + 0.5).floor().clamp(0, 255) if dtype == torch.uint8 else x
+    return x.to(dtype)
 
 
 RULES: Rules = {
     aten.grid_sampler_2d.default: in_float(_sample),
     aten.grid_sampler_3d.default: in_float(_sample),
-    aten._upsample_bilinear2d_aa.default: in_float(partial(_antialiased, _triangle, 1)),
-    aten._upsample_bicubic2d_aa.default: in_float(partial(_antialiased, partial(_cubic, -0.5), 2)),
+    aten._upsample_bilinear2d_aa.default: partial(_antialiased, _triangle, 1),
+    aten._upsample_bicubic2d_aa.default: partial(_antialiased, partial(_cubic, -0.5), 2),
 }

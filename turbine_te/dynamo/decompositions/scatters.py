@@ -88,11 +88,6 @@ def _unpool(x: Tensor, indices: Tensor, output_size: list[int], *_window: Any) -
     return planes.scatter(-1, indices.flatten(len(leading)), x.flatten(len(leading))).unflatten(-1, output_size)
 
 
-def _max_pool_gradient(gradient: Tensor, x: Tensor, *settings: Any) -> Tensor:
-    planes = torch.zeros_like(x).flatten(-2)
-    return planes.scatter_add(-1, settings[-1].flatten(-2), gradient.flatten(-2)).reshape(x.shape)
-
-
 def _segment_reduce(
     x: Tensor,
     reduce: str,
@@ -131,6 +126,5 @@ RULES: Rules = {
     aten.put.default: _put,
     aten.max_unpool2d.default: _unpool,
     aten.max_unpool3d.default: _unpool,
-    aten.max_pool2d_with_indices_backward.default: _max_pool_gradient,
     aten.segment_reduce.default: _segment_reduce,
 }

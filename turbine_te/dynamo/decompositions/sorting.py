@@ -53,6 +53,13 @@ def _median(x: Tensor, dim: int, keepdim: bool = False, *, skips_nan: bool) -> _
     return _ranked(x, dim, keepdim, partial(_middle, skips_nan=skips_nan))
 
 
+def _median_of_all(x: Tensor, *, skips_nan: bool) -> Tensor:
+    if not x.is_floating_point():
+        return x.reshape(-1).median(0)[0]
+    median = pad(x.reshape(-1), (0, 1), value=math.nan).nanmedian(0)[0]  # NaN is the median of nothing
+    return median if skips_nan else torch.where(x.isnan().any(), math.nan, median)
+
+
 def _most_frequent(values: Tensor) -> Tensor:
     """The end of the first of the longest runs."""
     values = values.int() if values.dtype == torch.bool else values
@@ -144,6 +151,6 @@ RULES: Rules = {
     aten.isin.Scalar_Tensor: _is_in,
     **{op: partial(_quantile, False) for op in (aten.quantile.default, aten.quantile.scalar)},
     **{op: partial(_quantile, True) for op in (aten.nanquantile.default, aten.nanquantile.scalar)},
-    aten.median.default: lambda x: x.reshape(-1).median(0)[0],
-    aten.nanmedian.default: lambda x: x.reshape(-1).nanmedian(0)[0],
+    aten.median.default: partial(_median_of_all, skips_nan=False),
+    aten.nanmedian.default: partial(_median_of_all, skips_nan=True),
 }

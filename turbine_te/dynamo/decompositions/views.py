@@ -108,12 +108,24 @@ def _pad_circular(x: Tensor, pad: Sequence[int]) -> Tensor:
     return x
 
 
+@own_indices
+def _pad_or_cut(x: Tensor, pad: Sequence[int], value: Any) -> Tensor:
+    """Given a negative amount at run time, IREE's own padding would write outside its result."""
+    for axis, before, after in zip(range(-1, -x.ndim - 1, -1), pad[::2], pad[1::2], strict=False):
+        size, places = x.shape[axis], torch.arange(x.shape[axis] + before + after) - before
+        x = aten.constant_pad_nd(x, (0, 0) * (-axis - 1) + (0, 1), value)
+        x = x.index_select(axis, torch.where((places >= 0) & (places < size), places, size))
+    return x
+
+
 def _pad_constant(x: Tensor, pad: Sequence[int], value: Any = 0) -> Any:
     """Negative padding becomes a slice."""
     if all(statically_known_true(each == 0) for each in pad):
         return x
-    if not any(statically_known_true(each < 0) for each in pad):
+    if all(statically_known_true(each >= 0) for each in pad):
         return NotImplemented
+    if not all(statically_known_true(each >= 0) or statically_known_true(each < 0) for each in pad):
+        return _pad_or_cut(x, pad, value)
     x = aten.constant_pad_nd(x, [0 if statically_known_true(each < 0) else each for each in pad], value)
     for axis, *sides in zip(range(-1, -x.ndim - 1, -1), pad[::2], pad[1::2], strict=False):
         before, after = (-each if statically_known_true(each < 0) else 0 for each in sides)

@@ -29,10 +29,13 @@ def _may_divide_by_zero(node: Node) -> bool:
     divisor: Any = node.args[1]
     if dtype.is_floating_point or dtype.is_complex:
         return False
-    return isinstance(divisor, Node) or not statically_known_true(divisor != 0)
+    return isinstance(divisor, Node) or not statically_known_true((divisor > 0) | (divisor < -1))
 
 
 def _checked(divide: Any, x: Tensor, divisor: Any, **options: Any) -> Any:
     divisor = divisor if isinstance(divisor, Tensor) else torch.full((), divisor)
     check(divisor != 0, "an integer is divided by zero")
-    return divide(x, divisor + (divisor == 0), **options)
+    # The least integer divided by -1 would end the process too.
+    negates = (divisor < 0) & (divisor == -1)
+    result = divide(x, torch.where((divisor == 0) | negates, torch.ones_like(divisor), divisor), **options)
+    return torch.where(negates, -result, result)

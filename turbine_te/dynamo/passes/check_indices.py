@@ -1,9 +1,8 @@
 """Makes an index out of range an error, as in eager, and keeps it from ever touching memory outside a tensor."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
-import sympy
 import torch
 from torch import Tensor
 from torch.fx import Node
@@ -48,15 +47,19 @@ def check_indices(function: Function) -> None:
         node.update_arg(position, safe if node.target in _ADVANCED else safe[0])
 
 
-def _refuse_empty_axis(function: Function, size: int, count: int, message: str) -> None:
-    """A bad index is replaced by 0, which an empty axis lacks too. So that call must end before anything is read."""
-    if static(size):
-        return
-    if free_unbacked_symbols((size, count)):
-        aten._assert_scalar.default((size > 0) | (count == 0), message)
+def require(function: Function, holds: Callable[..., Any], sizes: Sequence[int], message: str) -> None:
+    """Ends the call before anything more is read, unless `holds` of the sizes. It runs under a recorder."""
+    if free_unbacked_symbols(sizes):
+        aten._assert_scalar.default(holds(*sizes), message)
     else:
-        length, indices = (function.sizes.in_axes(expression(each)) for each in (size, count))
-        function.sizes.added.append(Requirement(sympy.Or(length > 0, sympy.Eq(indices, 0)), message))
+        on_axes = (function.sizes.in_axes(expression(each)) for each in sizes)
+        function.sizes.added.append(Requirement(holds(*on_axes), message))
+
+
+def _refuse_empty_axis(function: Function, size: int, count: int, message: str) -> None:
+    """A bad index is replaced by 0, which an empty axis lacks too."""
+    if not static(size):
+        require(function, lambda size, count: (size > 0) | (count <= 0), (size, count), message)
 
 
 def _checked(index: Tensor, size: int, message: str, *, wraps: bool) -> Tensor:

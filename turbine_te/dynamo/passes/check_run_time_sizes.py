@@ -11,7 +11,6 @@ import torch
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, statically_known_true
 from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._sympy.functions import FloorDiv, Mod, PythonMod
 
 from turbine_te.dynamo.nodes import VALUE_READS, arguments, sizes_defined_by, symbols_read_by, value_of
@@ -20,7 +19,6 @@ from turbine_te.dynamo.rewrite import recording
 from turbine_te.dynamo.sizes import SYMBOLIC, expression
 
 aten = torch.ops.aten
-_MESSAGE = "a size that depends on the data is not the one that later ops need"
 
 
 def check_run_time_sizes(function: Function, offsets: set[sympy.Symbol]) -> None:
@@ -47,8 +45,6 @@ def check_run_time_sizes(function: Function, offsets: set[sympy.Symbol]) -> None
                 _check(function, node, (index >= -size) & (index < size), "an index is out of range")
         elif node.target is aten.slice.Tensor:
             _check_slice(function, node, defined, lengths)
-        elif torch.Tag.dynamic_output_shape in getattr(node.target, "tags", ()):
-            _check_result(function, node, defined)
         defined.update(symbol for symbol, _ in sizes_defined_by(node))
 
 
@@ -110,25 +106,6 @@ def _check_slice(function: Function, node: Node, defined: set[sympy.Symbol], len
         lengths[expression(declared)] = expression(length).xreplace(lengths)
     elif check := _check(function, node, length == declared, "a slice is cut short by the end of its tensor"):
         _restate(function, check, lengths, set())
-
-
-def _check_result(function: Function, node: Node, defined: set[sympy.Symbol]) -> None:
-    declared = node.meta.get("val")
-    if not isinstance(declared, torch.Tensor) or any(symbol not in defined for symbol, _ in sizes_defined_by(node)):
-        return
-    if not node.meta.get("unbacked_bindings"):
-        return
-    with recording(function, node) as recorder:
-        actual = node.target(*recorder.values(node.args), **recorder.values(node.kwargs))  # type: ignore[operator]
-        recorder.node_of(actual).meta["unbacked_bindings"] = node.meta["unbacked_bindings"]
-        for left, right in zip(actual.shape, declared.shape, strict=True):
-            if not statically_known_true(left == right):
-                aten._assert_scalar.default(left == right, _MESSAGE)
-        with _disable_current_modes():
-            example = declared.detach()
-        result = recorder.call(aten.reshape.default, (actual, list(declared.shape)), {}, example)
-        node.replace_all_uses_with(recorder.node_of(result))
-        recorder.replaced.append(node)
 
 
 def _check(function: Function, before: Node, condition: Any, message: str, *, always: bool = False) -> Node | None:

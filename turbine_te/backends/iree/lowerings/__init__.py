@@ -12,12 +12,15 @@ from turbine_te.backends.iree.lowerings import (
     reductions,
     sorting,
 )
-from turbine_te.backends.rules import pooling, powers, promotion, search
+from turbine_te.backends.rules import pooling, powers, promotion, search, sums
 from turbine_te.dynamo.decompositions import Decompositions
 from turbine_te.ops.registry import BODIES
 
 
 @cache
 def lowerings() -> Decompositions:
-    families = (chains, powers, doubles, casts, elementwise, indexing, pooling, products, reductions, search, sorting)
+    families = (
+        *(chains, powers, doubles, casts, elementwise, indexing),
+        *(pooling, products, sums, reductions, search, sorting),
+    )
     return Decompositions(BODIES, promotion.rules(widen_halves=True), *(family.RULES for family in families))

@@ -1,4 +1,4 @@
-"""Conversions to and from FP8, in integer arithmetic: IREE's own lose negative NaNs and misround some subnormals."""
+"""Conversions. Those of FP8 are integer arithmetic: IREE's own lose negative NaNs and misround some subnormals."""
 
 import math
 from collections.abc import Callable
@@ -35,6 +35,8 @@ def _convert(x: Tensor, *, dtype: torch.dtype | None = None, **_placement: Any) 
         return _encode(x.float(), dtype)
     if any(each.is_floating_point and each.itemsize == 1 for each in (x.dtype, dtype)):
         raise NotImplementedError(f"there is no exact conversion from {x.dtype} to {dtype}")
+    if x.is_floating_point() and dtype in (torch.uint8, torch.uint16):
+        return x.int().to(dtype)  # IREE's direct conversion drops the upper bound of a clamp before it
     return NotImplemented
 
 

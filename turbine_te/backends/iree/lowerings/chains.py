@@ -3,14 +3,12 @@
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.fx import Node
 
-from turbine_te.backends.iree.lowerings.routines import routine
-from turbine_te.backends.iree.syntax import builtin_type
+from turbine_te.backends.iree.lowerings.routines import stored
 from turbine_te.backends.rules.primitives import ELEMENTWISE_OVERLOADS
-from turbine_te.dynamo.decompositions.tools import example_of, recorder
+from turbine_te.dynamo.decompositions.tools import recorder
 from turbine_te.dynamo.rewrite import Rules
 
 _DEEPEST = 12
@@ -21,7 +19,7 @@ def _cut(op: Any, *args: Any, **kwargs: Any) -> Any:
     is_deep = [isinstance(each, Tensor) and _depth(recorder().node_of(each)) >= _DEEPEST for each in args]
     if not any(is_deep):
         return NotImplemented
-    return op(*(_stored(each) if cut else each for each, cut in zip(args, is_deep, strict=True)), **kwargs)
+    return op(*(stored(each) if cut else each for each, cut in zip(args, is_deep, strict=True)), **kwargs)
 
 
 def _depth(node: Node) -> int:
@@ -33,16 +31,6 @@ def _depth(node: Node) -> int:
     if _DEPTH not in node.meta:
         node.meta[_DEPTH] = 1 + max(map(_depth, node.all_input_nodes), default=0)
     return int(node.meta[_DEPTH])
-
-
-def _stored(x: Tensor) -> Tensor:
-    kind = builtin_type(x)
-    text = f"""
-util.func @stored(%value: {kind}) -> {kind} {{
-  %copy = flow.tensor.clone %value : {kind}
-  util.return %copy : {kind}
-}}"""
-    return routine(text, x, result=example_of(torch.empty_like, x))
 
 
 RULES: Rules = {op: partial(_cut, op) for op in ELEMENTWISE_OVERLOADS}

@@ -9,9 +9,8 @@ import torch
 from torch import Tensor
 
 from turbine_te.dynamo.decompositions.special import polynomial
-from turbine_te.dynamo.decompositions.tools import example_of, is_negative
+from turbine_te.dynamo.decompositions.tools import is_negative
 from turbine_te.dynamo.rewrite import Rules, as_is
-from turbine_te.dynamo.sizes import static
 
 aten = torch.ops.aten
 _WHOLE_BITS = 6
@@ -83,9 +82,22 @@ def _power_of_positive(base: Tensor, exponent: Tensor) -> Tensor:
 
 def _fmod(x: Tensor, divisor: Any) -> Any:
     if not x.is_floating_point():
-        return NotImplemented
+        return NotImplemented if isinstance(divisor, Tensor) else x.fmod(x.new_full((), divisor))
     rest = x.abs().remainder(abs(divisor))
     return torch.where(is_negative(x), -rest, rest)
+
+
+def _negate(x: Tensor) -> Any:
+    """IREE's own takes integers through float32."""
+    return NotImplemented if x.is_floating_point() else x * -1
+
+
+def _shift(op: Any, x: Tensor, count: Tensor) -> Any:
+    """LLVM leaves a count undefined unless it is less than the type's width. In eager, all bits are shifted out."""
+    last = 8 * x.itemsize - 1
+    fits = (count >= 0) & (count <= last)
+    shifted = as_is(op, x, torch.where(fits, count, last))
+    return shifted if op is aten.bitwise_right_shift.Tensor else torch.where(fits, shifted, 0)
 
 
 def _asinh(x: Tensor) -> Tensor:
@@ -97,16 +109,6 @@ def _asinh(x: Tensor) -> Tensor:
 
 def _acosh(x: Tensor) -> Tensor:
     return torch.where(x > 1e4, x.log() + math.log(2), (x - 1 + (x - 1).sqrt() * (x + 1).sqrt()).log1p())
-
-
-def _arange(start: Any, end: Any, step: Any = 1, *, dtype: torch.dtype | None = None, **_placement: Any) -> Any:
-    """IREE gets the length wrong for some steps, and lacks narrow types."""
-    is_whole = all(isinstance(each, int | torch.SymInt) for each in (start, end, step))
-    if is_whole and dtype in (None, torch.int64) and static(step) == 1:
-        return NotImplemented
-    counts = torch.arange(example_of(aten.arange.start_step, start, end, step, dtype=dtype).shape[0])
-    dtype = dtype or (torch.int64 if is_whole else torch.get_default_dtype())
-    return ((counts if is_whole else counts.double()) * step + start).to(dtype)
 
 
 RULES: Rules = {
@@ -122,7 +124,8 @@ RULES: Rules = {
     aten.pow.Tensor_Scalar: _power_by_number,
     aten.fmod.Tensor: _fmod,
     aten.fmod.Scalar: _fmod,
+    **{op: partial(_shift, op) for op in (aten.bitwise_left_shift.Tensor, aten.bitwise_right_shift.Tensor)},
+    aten.neg.default: _negate,
     aten.asinh.default: _asinh,
     aten.acosh.default: _acosh,
-    aten.arange.start_step: _arange,
 }
