@@ -63,6 +63,9 @@ class Numbers(CompiledModule):
     def mix(self, i=AbstractI32, n=AbstractIndex, f=AbstractF32, d=AbstractF64, b=AbstractBool):
         return i + (-3), n * 2 - i, i + 0.5, f / 4, d + 1e-12, ~b, n > 3, n // -2
 
+    def bits(self, i=AbstractI32, n=AbstractIndex):
+        return i ^ 5, n ^ i, i & n, -n.tensor
+
     def scale(self, x=AbstractTensor(None), f=AbstractF32, n=AbstractIndex):
         return x * f + n, IREE.tensor_dim(x, 0), x.shape[0] + 1
 
@@ -72,6 +75,7 @@ def test_scalars_are_numbers_on_both_sides(deploy):
     results = run.mix(2, 2**40 + 1, 3.0, 1.0, True)
     expected = (-1, 2**41, 2.5, 0.75, 1 + 1e-12, False, True, (2**40 + 1) // -2)
     assert [(type(each), each) for each in results] == [(type(each), each) for each in expected]
+    assert run.bits(3, 2**40 + 1) == (6, 2**40 + 2, 1, -(2**40) - 1)
     for size in (0, 1, 6):
         assert_same(run.scale, lambda x, f, n: (x * f + n, len(x), len(x) + 1), torch.randn(size), 1.5, 3)
 

@@ -3,7 +3,6 @@
 import dis
 import inspect
 import sysconfig
-from collections import deque
 from collections.abc import Callable, Iterator, MutableMapping
 from contextlib import suppress
 from functools import partial
@@ -37,21 +36,24 @@ def _variables_of(function: Callable[..., Any]) -> Iterator[tuple[Any, Any, Any]
                 yield function.__globals__, name, function.__globals__[name]
 
 
-def _walk(root: Any, parts: Callable[[Any], Iterator[Any]], depth: int, seen: dict[int, Any]) -> Iterator[Any]:
-    """The holder, key and value of each part, and the objects on the way to it. Nearer ones come first."""
-    paths: deque[tuple[Any, ...]] = deque([(root,)])
-    while paths:
-        value = (path := paths.popleft())[-1]
-        if id(value) not in seen and not isinstance(value, nn.Module | torch.Tensor | ModuleType | type):
-            seen[id(value)] = value
-            for holder, key, part in parts(value):
-                yield holder, key, part, path
-                paths += [(*path, part)] if len(path) < depth else []
+def _walk(path: tuple[Any, ...], parts: Callable[[Any], Any], depth: int, seen: dict[int, Any]) -> Iterator[Any]:
+    """The holder, key and value of each part of the last object in `path`, and the objects on the way to it."""
+    value = path[-1]
+    if (
+        len(path) <= depth
+        and id(value) not in seen
+        and not isinstance(value, nn.Module | torch.Tensor | ModuleType | type)
+    ):
+        seen[id(value)] = value
+        for holder, key, part in parts(value):
+            yield holder, key, part, path
+            yield from _walk((*path, part), parts, depth, seen)
 
 
 def models_named_by(function: Callable[..., Any]) -> list[nn.Module]:
     """The function itself, its object and its variables, and those of functions among them, where they are modules."""
-    values = [function, *(value for _, _, value, _ in _walk(function, _variables_of, 2, {}))]
+    nearest_first = sorted(_walk((function,), _variables_of, 2, {}), key=lambda found: len(found[-1]))
+    values = [function, *(value for _, _, value, _ in nearest_first)]
     return [value for value in values if isinstance(value, nn.Module)]
 
 
@@ -63,7 +65,7 @@ class Reach:
         self._entries: list[tuple[Any, Any, Any, bool]] = []
 
     def add(self, function: Callable[..., Any]) -> None:
-        for holder, key, part, path in _walk(function, _parts, _DEPTH, self._seen):
+        for holder, key, part, path in _walk((function,), _parts, _DEPTH, self._seen):
             is_setting = type(part) in (int, float) and key != "_step_count"
             steers_training = is_setting and any(isinstance(each, Optimizer | LRScheduler) for each in path)
             if holder is not None:

@@ -1,8 +1,10 @@
 """IREE drops copies and merges equal tensors, and may then write in place to memory that is shared."""
 
 import itertools
+from collections import Counter
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, reduce
+from operator import or_
 from typing import Any
 
 import torch
@@ -11,7 +13,7 @@ from iree.compiler.dialects import arith, linalg
 from torch.fx import Node
 
 from turbine_te.backends.iree.scalars import constant, create
-from turbine_te.dynamo.nodes import ancestors
+from turbine_te.dynamo.program import Function
 
 aten = torch.ops.aten
 
@@ -23,13 +25,6 @@ def is_write(node: Node) -> bool:
     return getattr(node.target, "overloadpacket", None) in _WRITES
 
 
-def origin(node: Any) -> Node:
-    """The tensor that a chain of partial writes starts from."""
-    while is_write(node) or node.target is aten.reshape.default:
-        node = node.args[0]
-    return node  # type: ignore[no-any-return]
-
-
 def is_written_in_place(target: Any) -> bool:
     """Whether a write may go to the target's own memory: that of state, of an input, or of the write before."""
     while target.target is aten.reshape.default:
@@ -37,18 +32,38 @@ def is_written_in_place(target: Any) -> bool:
     return is_write(target) or target.op == "placeholder"
 
 
-def may_read_its_target(write: Node) -> bool:
-    """False only for a slice that is computed from other tensors."""
-    return write.target is not aten.slice_scatter.default or origin(write) in ancestors([write.args[1]])  # type: ignore[list-item]
+class Lineage:
+    """Where each chain of partial writes starts, and which such starts each node is computed from."""
 
+    def __init__(self, function: Function) -> None:
+        nodes = [node for each in function.with_regions for node in each.graph.nodes]
+        self._origins: dict[Any, Node] = {}
+        for node in nodes:
+            continues = is_write(node) or node.target is aten.reshape.default
+            self._origins[node] = self._origins[node.args[0]] if continues else node
+        updates = function.outputs.updates
+        self._updates_from = Counter(self._origins[new] for _, new in updates)
+        starts = {*(self._origins[node] for node in nodes if is_write(node)), *(old for old, _ in updates)}
+        self._bits = {start: 1 << place for place, start in enumerate(starts)}
+        self._sources: dict[Any, int] = {}
+        for node in nodes:
+            self._sources[node] = reduce(
+                or_, map(self._sources.__getitem__, node.all_input_nodes), self._bits.get(node, 0)
+            )
 
-def may_be_shared(old: Node, new: Node, updates: Sequence[tuple[Node, Node]]) -> bool:
-    """Whether the new value of state could be other memory. IREE folds no float arithmetic that depends on the old."""
-    if origin(new) is old:
-        return False
-    is_unique = sum(origin(other) is origin(new) for _, other in updates) == 1
-    is_computed = origin(new).op != "placeholder" and new.meta["val"].is_floating_point()
-    return not (is_unique and is_computed and old in ancestors([new]))
+    def may_read_its_target(self, write: Node) -> bool:
+        """False only for a slice that is computed from other tensors."""
+        return write.target is not aten.slice_scatter.default or self._reads(write.args[1], self._origins[write])
+
+    def may_be_shared(self, old: Node, new: Node) -> bool:
+        """Whether state's new value could be other memory. IREE folds no float arithmetic that depends on the old."""
+        if (origin := self._origins[new]) is old:
+            return False
+        is_computed = origin.op != "placeholder" and new.meta["val"].is_floating_point()
+        return not (self._updates_from[origin] == 1 and is_computed and self._reads(new, old))
+
+    def _reads(self, node: Any, start: Node) -> bool:
+        return bool(self._sources[node] & self._bits[start])
 
 
 class Copier:

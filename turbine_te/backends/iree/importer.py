@@ -17,7 +17,7 @@ from torch.fx.node import map_aggregate, map_arg
 from turbine_te.backends.iree import syntax
 from turbine_te.backends.iree.bound_sizes import bound_inputs
 from turbine_te.backends.iree.control_flow import ControlFlow
-from turbine_te.backends.iree.copies import Copier, is_write, is_written_in_place, may_be_shared, may_read_its_target
+from turbine_te.backends.iree.copies import Copier, Lineage, is_write, is_written_in_place
 from turbine_te.backends.iree.fills import can_fill, filled
 from turbine_te.backends.iree.kernel_calls import call_kernel
 from turbine_te.backends.iree.lowerings.routines import call_routine
@@ -92,7 +92,7 @@ class FunctionImporter(GraphNodeImporter):  # type: ignore[misc]
         types = _Types(module.context, py_attr_tracker=RefTracker())
         super().__init__(FxImporter(module=module), module.context, types, self._block)
         self._function, self._kernels, self._overrides, self._scalars = function, kernels, overrides, Scalars()
-        self._copier = Copier(self._block)
+        self._copier, self._lineage = Copier(self._block), Lineage(function)
         self._b: ir.Block = self._block
         self._origins: dict[str, tuple[str, str | None]] = {}
         self._token: ir.Value | None = None  # of the last trace
@@ -186,9 +186,8 @@ class FunctionImporter(GraphNodeImporter):  # type: ignore[misc]
         else:
             if is_write(node):
                 target = args[0] if is_written_in_place(args[0]) else self._copied(node, args[0])
-                sources = (
-                    map_arg(args[1:], partial(self._materialized, node)) if may_read_its_target(node) else args[1:]
-                )
+                reads_target = self._lineage.may_read_its_target(node)
+                sources = map_arg(args[1:], partial(self._materialized, node)) if reads_target else args[1:]
                 node.args = (target, *sources)
             if node.target in _GATHERS and args[0] in self._gathered:
                 node.args = (self._apart(node, args[0]), *args[1:])
@@ -206,7 +205,7 @@ class FunctionImporter(GraphNodeImporter):  # type: ignore[misc]
         count, writes_inputs = len(function.outputs.variable), any(STORED not in old.meta for old, _ in updates)
         shared = [
             *(writes_inputs and isinstance(each, Node) for each in items[:count]),
-            *(may_be_shared(old, new, updates) for old, new in updates),
+            *(self._lineage.may_be_shared(old, new) for old, new in updates),
         ]
         return [self._copied(output, item) if is_shared else item for item, is_shared in zip_longest(items, shared)]
 
