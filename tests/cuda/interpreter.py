@@ -2,6 +2,7 @@
 
 import copy
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from unittest import mock
 
 import ml_dtypes
@@ -14,31 +15,45 @@ from triton.runtime import interpreter
 from triton.runtime.jit import JITFunction
 
 from turbine_te.backends.iree.kernel_calls import call_kernel, use_kernels
+from turbine_te.dynamo.nodes import VALUE_READS, symbols_read_by
+from turbine_te.dynamo.overrides import choose_overrides, overridden
 from turbine_te.dynamo.program import STORED
 from turbine_te.dynamo.sizes import SYMBOLIC, expression
+from turbine_te.errors import InputError
 from turbine_te.kernels.cuda.binary import Buffer, RunTimeSize
 from turbine_te.kernels.cuda.gpu import GPUS
 from turbine_te.kernels.cuda.hopper import HopperMatmul
 from turbine_te.kernels.cuda.kernel import ELEMENTS
 
 _FORMATS = {"bf16": ml_dtypes.bfloat16, "fp8e4nv": ml_dtypes.float8_e4m3fn, "fp8e5": ml_dtypes.float8_e5m2}
-_DTYPES = {element: dtype for dtype, element in ELEMENTS.items()}
+_DTYPES = {element: dtype for dtype, element in ELEMENTS.items()} | {"i64": torch.int64}
 _GUARD = 256  # bytes on either side of a buffer
 
 
 class Interpreted:
-    """Takes tensors and returns a list of them. The program may have no state."""
+    """Takes tensors and returns a list of them. Each entry point is an item, and calling it runs the first."""
 
     def __init__(self, program, architecture):
-        self.tensors, self.function = program.tensors, program.functions[0].copy()
-        use_kernels(self.function, GPUS[architecture])
-        self.kernels = [node.args[0] for node in self.function.graph.nodes if node.target is call_kernel]
-        self.launched = set()
+        self.tensors, self.state, self.launched = program.tensors, {}, set()
+        self.functions = {entry.name: entry.variants[0].copy() for entry in program.entry_points}
+        self.function = next(iter(self.functions.values()))
+        regions = [region for function in self.functions.values() for region in function.with_regions]
+        for region in regions:
+            choose_overrides(region, "mlir")
+            use_kernels(region, GPUS[architecture])
+        self.kernels = [node.args[0] for region in regions for node in region.graph.nodes if node.target is call_kernel]
 
     def __call__(self, *inputs):
-        function = self.function
-        values = dict(zip(function.inputs, inputs, strict=True))
-        values |= {node: self.tensors[node.meta[STORED]].content() for node in function.stored}
+        return self._run(self.function, *inputs)
+
+    def __getitem__(self, name):
+        return partial(self._run, self.functions[name])
+
+    def _run(self, function, *inputs):
+        values = dict(zip(function.inputs, map(torch.as_tensor, inputs), strict=True))
+        for node in function.stored:
+            key = node.meta[STORED]
+            values[node] = self.state[key] if key in self.state else self.tensors[key].content()
         axes = {axis.symbol: inputs[axis.input].shape[axis.axis] for axis in function.sizes.axes}
         symbols = {symbol: dimension.value.subs(axes) for symbol, dimension in function.sizes.dimensions.items()}
 
@@ -53,9 +68,19 @@ class Interpreted:
                 if node.target is call_kernel:
                     results = [(list(map(value, each.shape)), each.dtype) for each in node.meta["val"]]
                     values[node] = self._launch(*args, results)
+                elif node.target in VALUE_READS:
+                    symbols |= dict.fromkeys(symbols_read_by(node), args[0].item())
+                elif node.target is torch.ops.aten._assert_scalar.default and not args[0]:
+                    raise InputError(args[1])
+                elif node.target is overridden:
+                    values[node] = [args[0](*args[2], **args[3])]
                 else:
                     values[node] = node.target(*args, **kwargs)
-        return [value(item) for item in function.outputs.results]
+        results, updates, status = function.outputs
+        self.state |= {old.meta[STORED]: values[new] for old, new in updates}
+        if status and values[status]:
+            raise InputError(function.checks[values[status] - 1])
+        return [value(item) for item in results if item is not None]
 
     def _launch(self, kernel, workgroups, sizes, operands, result_types):
         read = [_guarded(each.shape, each.dtype).copy_(each) for each in operands]

@@ -14,6 +14,7 @@ from tests.cuda.cases import CASES, make
 from tests.cuda.interpreter import Interpreted
 from tests.support import RECIPES, Call
 from turbine_te import aot
+from turbine_te.ops.windows import read_window
 
 _MOST_ROWS = 1700  # more would take long, and reach no other code
 # Without FP8 instructions, codes are made and read by integer arithmetic.
@@ -110,3 +111,31 @@ def test_an_odd_address_survives_ops_that_change_nothing(passed_on):
     assert [kernel.aligned for kernel in Interpreted(aot.export(model, torch.randn(65)).program, "sm_90").kernels] == [
         False
     ]
+
+
+def _window(self, x, start):
+    return self.layer(read_window(x, [start], [64]))
+
+
+def _run_time_slice(self, x, start):
+    torch._check((first := start.item()) >= 0)
+    torch._check(first + 64 <= len(x))
+    return self.layer(x[first : first + 64])
+
+
+def _branches(self, x, start):
+    return torch.cond(start > 0, self.layer, lambda x: x[:8].cos(), (x[1:65],))
+
+
+@pytest.mark.parametrize(
+    ("forward", "start", "aligned"),
+    [
+        (_window, 4, True),
+        (_window, 3, False),
+        (_run_time_slice, torch.tensor(4), False),
+        (_branches, torch.tensor(1), False),
+    ],
+)
+def test_an_odd_address_is_seen_in_windows_run_time_slices_and_branches(forward, start, aligned):
+    program = aot.export(Call(forward, layer=nn.Linear(64, 8)), torch.randn(80), start).program
+    assert [kernel.aligned for kernel in Interpreted(program, "sm_90").kernels] == [aligned]

@@ -5,14 +5,19 @@ straight into the tensor that its result is joined to.
 """
 
 import math
+import operator
+from collections.abc import Collection
 from dataclasses import replace
+from itertools import compress
 from typing import Any
 
 import torch
 from torch.fx import Node
 
 from turbine_te.backends.iree.kernel_calls.call import call_kernel
+from turbine_te.backends.iree.kernel_calls.cuda.views import start_of
 from turbine_te.dynamo.nodes import arguments, value_of
+from turbine_te.dynamo.overrides import overridden
 from turbine_te.dynamo.program import Function
 from turbine_te.dynamo.sizes import expression, static
 from turbine_te.kernels.cuda.binary import ALIGNMENT
@@ -24,9 +29,9 @@ _JOINS = (aten.cat.default, aten.slice_scatter.default, aten.select_scatter.defa
 _KEEPS = (aten.reshape, aten.view, aten.unsqueeze, aten.permute, aten.expand, aten.repeat, aten.flip, aten._to_copy)
 
 
-def mark_unaligned(function: Function) -> None:
+def mark_unaligned(function: Function, odd_inputs: Collection[Node] = ()) -> None:
     calls = function.graph.find_nodes(op="call_function", target=call_kernel)
-    odd_results = {item for node in calls for item in node.users if _may_be_joined_oddly(item)}
+    odd_results = {*odd_inputs, *(item for node in calls for item in node.users if _may_be_joined_oddly(item))}
     for node in reversed(calls):
         kernel, _, sizes, operands = node.args
         is_written_oddly = not odd_results.isdisjoint(node.users)
@@ -38,13 +43,24 @@ def mark_unaligned(function: Function) -> None:
                 node.update_arg(1, kernel.workgroups(*rows))
                 node.meta["val"] = node.meta["val"][:1]  # no scratch
             node.update_arg(0, replace(kernel, aligned=False))
+    for node in function.control_flow:
+        regions, inputs, *_ = node.args
+        are_odd = [_may_start_oddly(each, odd_results) for each in inputs]
+        for region in regions if any(are_odd) else ():
+            mark_unaligned(region, list(compress(region.inputs, are_odd)))
 
 
 def _may_start_oddly(node: Any, odd_results: set[Node]) -> bool:
+    if node.target is operator.getitem and node.args[0].target is overridden:
+        op, _, operands, *_ = node.args[0].args
+        if op is not torch.ops.turbine_te.read_window.default:
+            return True  # a user's MLIR may return any slice
+        source, starts, _ = operands
+        is_cut_oddly = any(_is_odd(value_of(source), axis, start) for axis, start in enumerate(starts))
+        return is_cut_oddly or _may_start_oddly(source, odd_results)
     if node.target in _PARTS:
         given = arguments(node)
-        start = given.get("index", given.get("start")) or 0
-        if _is_odd(value_of(node.args[0]), given["dim"], start):
+        if _is_odd(value_of(node.args[0]), given["dim"], start_of(given)):
             return True
     passes_on = node.target in (*_PARTS, *_JOINS) or _may_stay(node)
     return node in odd_results or (passes_on and _may_start_oddly(node.all_input_nodes[0], odd_results))
@@ -71,7 +87,7 @@ def _joins_oddly(node: Node) -> bool:
         return any(_is_odd(whole, given["dim"], part.shape[given["dim"]]) for part in parts)
     if node.target is aten.constant_pad_nd.default:
         return any(_is_odd(whole, -1 - axis, before) for axis, before in enumerate(given["pad"][::2]))
-    return _is_odd(whole, given["dim"], given.get("index", given.get("start")) or 0)
+    return _is_odd(whole, given["dim"], start_of(given))
 
 
 def _is_odd(whole: torch.Tensor, axis: int, start: Any) -> bool:

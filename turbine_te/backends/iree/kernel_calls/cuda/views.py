@@ -44,6 +44,12 @@ def dense_strides(shape: Sequence[Any]) -> tuple[Any, ...]:
     return _plain(shape, [math.prod(shape[axis + 1 :]) for axis in range(len(shape))])
 
 
+def start_of(given: dict[str, Any]) -> Any:
+    """Of a slice or a selection with these arguments. Testing a symbolic number's truth would be a condition on it."""
+    start = given.get("index", given.get("start"))
+    return 0 if start is None else start
+
+
 def _plain(shape: Sequence[Any], strides: Sequence[Any]) -> tuple[Any, ...]:
     return tuple(0 if static(size) == 1 else stride for size, stride in zip(shape, strides, strict=True))
 
@@ -58,8 +64,7 @@ def _expand(view: View, shape: Sequence[Any], _node: Node) -> View:
 
 def _slice(view: View, _shape: Sequence[Any], node: Node) -> View | None:
     given, strides = arguments(node), list(view.strides)
-    axis, start = given["dim"], given.get("index", given.get("start"))
-    start = 0 if start is None else static(start)
+    axis, start = given["dim"], static(start_of(given))
     if start is None or (start < 0 and static(view.shape[axis]) is None):
         return None
     offset = view.offset + (max(start + view.shape[axis], 0) if start < 0 else start) * strides[axis]
