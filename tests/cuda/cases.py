@@ -12,6 +12,7 @@ import turbine_te as tte
 from benchmarks.cuda.trials import Trial, worst_error
 from tests.support import RECIPES, Call, awkward_values, randomized
 from turbine_te import aot, ops
+from turbine_te.ops.cache import attend_to_cache, write_cache
 
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 # The relative error that a row may have: the type's rounding, and for FP8 the short sums of the tensor cores.
@@ -222,6 +223,30 @@ def attention_in_place():
     return Case(Call(attend), calls, 2e-3, {"attention"}, ({0: Dim.DYNAMIC},))
 
 
+def cached_attention(dtype, heads, key_heads, depth, value_depth=None, capacity=300, **options):
+    """One token, which is split over the keys, and then several. The slots that are not yet filled hold NaN."""
+
+    def append(query, key, value, keys, values, filled):
+        position, results = filled.item(), []
+        torch._check(position >= 0)
+        for part in (slice(1), slice(1, None)):
+            keys, values = write_cache(keys, key[:, part], position), write_cache(values, value[:, part], position)
+            results.append(attend_to_cache(query[:, part], keys, values, position, 2 * depth**-0.5, **options))
+            position = position + 1
+        return *results, keys, values
+
+    def inputs(filled, tokens):
+        sizes = (heads, depth), (key_heads, depth), (key_heads, value_depth or depth)
+        caches = [torch.randn(1, capacity, *each).to(dtype) for each in sizes[1:]]
+        for cache in caches:
+            cache[:, filled:] = torch.nan
+        return *(torch.randn(1, tokens, *each).to(dtype) for each in sizes), *caches, torch.tensor(filled)
+
+    calls, shapes = [inputs(0, 5), inputs(64, 41), inputs(capacity - 3, 3)], (*[{1: Dim.DYNAMIC}] * 3, *[None] * 3)
+    kernels = {"cache_write", "cached_attention", "merge"}
+    return Case(Call(append), calls, 2 * TOLERANCES[dtype], kernels, shapes)
+
+
 def transformer_layer():
     layer = randomized(tte.nn.TransformerLayer(128, 256, 2, activation="swiglu", params_dtype=torch.bfloat16))
     model, calls = tte.quantize(layer), [(torch.randn(length, 2, 128).bfloat16(),) for length in (5, 70)]
@@ -248,6 +273,10 @@ CASES = {
     "attention float32": partial(attention, torch.float32, 64),
     "attention wide": partial(attention, torch.bfloat16, 256),
     "attention in place": attention_in_place,
+    "cache bfloat16": partial(cached_attention, torch.bfloat16, 6, 2, 128),
+    "cache float16": partial(cached_attention, torch.float16, 20, 1, 20, 72, window=70, soft_cap=1.5),
+    "cache float32": partial(cached_attention, torch.float32, 2, 2, 64, capacity=130, window=37),
+    "cache wide": partial(cached_attention, torch.bfloat16, 2, 1, 256, soft_cap=50.0),
     "transformer layer": transformer_layer,
 }
 

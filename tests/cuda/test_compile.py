@@ -25,7 +25,7 @@ from turbine_te.runtime.manifest import MANIFEST_KEY, RESET_FUNCTION, Manifest
 
 # Between them they reach every branch of every kernel.
 _KERNEL_CASES = ("fused FP8 epilogue", "recipe block", "mixed operands", "activations", "every code", "odd addresses")
-_KERNEL_CASES += ("attention bfloat16",)
+_KERNEL_CASES += ("attention bfloat16", "cache float16")
 
 
 def kernels_of(name, architecture):
