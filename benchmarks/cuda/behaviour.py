@@ -2,7 +2,6 @@
 
 import subprocess
 import sys
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -10,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from turbine_te.errors import InputError
+from benchmarks.cuda.trials import refuses
 from turbine_te.runtime import LoadedModel, load
 
 
@@ -27,15 +26,6 @@ def _check(run: LoadedModel, x: torch.Tensor, ids: torch.Tensor, total: torch.Te
     torch.testing.assert_close((y, same, positive, total, rows), wanted, rtol=0, atol=0)
     assert same.data_ptr() != x.data_ptr() or not len(x)
     return calls
-
-
-def _refuses(call: Callable[[], Any], reason: str) -> None:
-    try:
-        call()
-    except InputError as error:
-        assert reason in str(error), error
-    else:
-        raise AssertionError(f"no error that says {reason!r}")
 
 
 def state_and_reset(path: Path) -> None:
@@ -69,11 +59,11 @@ def order_with_a_busy_stream(path: Path) -> None:
 
 def refused_calls_change_nothing(path: Path) -> None:
     run, (x, ids, total) = load(path), _inputs(4)
-    _refuses(lambda: run(x, ids + 10, total), "out of range")
-    _refuses(lambda: run(x.half(), ids, total), "must have dtype float32")
-    _refuses(lambda: run(x, ids[:3], total), "must equal dimension 0")
-    _refuses(lambda: run(x, ids, x[2]), "shares memory")
-    _refuses(lambda: run(x, ids, total[:1].expand(32)), "broadcast")
+    refuses(lambda: run(x, ids + 10, total), "out of range")
+    refuses(lambda: run(x.half(), ids, total), "must have dtype float32")
+    refuses(lambda: run(x, ids[:3], total), "must equal dimension 0")
+    refuses(lambda: run(x, ids, x[2]), "shares memory")
+    refuses(lambda: run(x, ids, total[:1].expand(32)), "broadcast")
     assert not total.any()
     assert _check(run, x, ids, total).item() == 1
 

@@ -2,17 +2,21 @@
 
 import argparse
 import shutil
+import tempfile
 from functools import reduce
 from pathlib import Path
 from typing import Any
 
 import torch
+import transformers
 from torch.export import Dim
 
 import turbine_te as tte
-from benchmarks.cuda import stock, workloads
+from benchmarks.cuda import decoding, stock, workloads
+from benchmarks.cuda.llama import EPSILON, ROPE_BASE, Llama
 from benchmarks.cuda.workloads import HEADS, KERNELS, STACKED, TOKENS, WIDTH, Attentions, Products
 from tests.cuda.cases import CASES, make
+from tests.cuda.language_models import CONVERSATIONS
 from tests.cuda.models import MODELS
 from tests.support import Call
 from turbine_te import aot, ops
@@ -23,7 +27,7 @@ _RUNNER = ("turbine_te/__init__.py", "turbine_te/errors.py", "turbine_te/runtime
 
 
 def build_checks(folder: Path, architectures: list[str], only: str) -> None:
-    cases = CASES | MODELS
+    cases = CASES | MODELS | CONVERSATIONS
     for name in (name for name in cases if only in name):
         print(name, flush=True)
         case, place = make(name, cases), folder / "checks" / name
@@ -84,12 +88,40 @@ def build_benchmarks(folder: Path, target: str) -> None:
         print(f"stock IREE is left out: {error.name} is not installed")
 
 
+def transformers_llama(shape: Llama) -> Any:
+    config = transformers.LlamaConfig(
+        vocab_size=shape.vocabulary,
+        hidden_size=shape.width,
+        intermediate_size=shape.hidden,
+        num_hidden_layers=shape.layers,
+        num_attention_heads=shape.heads,
+        num_key_value_heads=shape.key_heads,
+        rms_norm_eps=EPSILON,
+        rope_parameters={"rope_type": "default", "rope_theta": ROPE_BASE},
+        tie_word_embeddings=True,
+    )
+    return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+
+
+def export_llama(shape: Llama) -> aot.ExportOutput:
+    fp8 = tte.quantize(transformers_llama(shape))
+    return tte.llm.export(fp8, max_length=max(shape.contexts) + shape.tokens, external_params=True)
+
+
+def build_decoding(folder: Path, target: str) -> None:
+    """Export needs real weights, but only the module is kept: those that are timed are made on the GPU."""
+    with tempfile.TemporaryDirectory() as name:
+        export_llama(Llama()).compile(module := Path(name, decoding.FILE), target=target)
+        shutil.move(module, folder / decoding.FILE)
+
+
 @torch.no_grad()
 def main() -> None:
+    parts = ["checks", "benchmarks", "decoding"]
     parser = argparse.ArgumentParser(prog="python -m benchmarks.cuda.build", description=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--architectures", nargs="+", choices=list(GPUS), default=list(GPUS), help="the last is timed")
-    parser.add_argument("--parts", nargs="*", choices=["checks", "benchmarks"], default=["checks", "benchmarks"])
+    parser.add_argument("--parts", nargs="*", choices=parts, default=parts)
     parser.add_argument("--only", default="", help="builds the checks whose names contain this")
     options = parser.parse_args()
     folder, target = options.folder, f"cuda:{options.architectures[-1]}"
@@ -100,9 +132,11 @@ def main() -> None:
     if "checks" in options.parts:
         build_checks(folder, options.architectures, options.only)
         build_behaviour(folder, target)
+    (folder / "timed").mkdir(exist_ok=True)
     if "benchmarks" in options.parts:
-        (folder / "timed").mkdir(exist_ok=True)
         build_benchmarks(folder / "timed", target)
+    if "decoding" in options.parts:
+        build_decoding(folder / "timed", target)
 
 
 if __name__ == "__main__":

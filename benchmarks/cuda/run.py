@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks.cuda import behaviour, speed
+from benchmarks.cuda import behaviour, decoding, speed
 from benchmarks.cuda.trials import Trial
 from turbine_te.runtime import load
 from turbine_te.runtime.cuda_driver import installed_gpus
@@ -47,7 +47,7 @@ def run_checks(folder: Path, only: str) -> bool:
 
 @torch.no_grad()
 def main() -> None:
-    parts = ["checks", "kernels", "layer"]
+    parts = ["checks", "kernels", "layer", "decoding"]
     parser = argparse.ArgumentParser(prog="python -m benchmarks.cuda.run", description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
     parser.add_argument("--only", default="", help="runs the checks and kernels whose names contain this")
@@ -60,6 +60,8 @@ def main() -> None:
         speed.time_kernels(folder / "timed", options.rounds, options.only)
     if "layer" in options.parts:
         speed.time_layer(folder / "timed", options.rounds)
+    if "decoding" in options.parts:
+        passed &= decoding.time_decoding(folder / "timed", options.rounds)
     sys.exit(0 if passed else 1)
 
 

@@ -5,7 +5,7 @@ few inputs meeting each of several others.
 """
 
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -103,7 +103,7 @@ KERNELS = {
 }
 
 # The parameters of a `TransformerLayer` with fused, uninterleaved projections.
-_PRODUCTS = {
+PRODUCTS = {
     "self_attention.layernorm_qkv.": (3 * WIDTH, WIDTH),
     "self_attention.proj.": (WIDTH, WIDTH),
     "layernorm_mlp.fc1_": (4 * WIDTH, WIDTH),
@@ -114,7 +114,7 @@ _NORMS = ("self_attention.layernorm_qkv.layer_norm_", "layernorm_mlp.layer_norm_
 
 def layer_weights(device: str, dtype: torch.dtype) -> dict[str, Tensor]:
     weights = {}
-    for name, (rows, columns) in _PRODUCTS.items():
+    for name, (rows, columns) in PRODUCTS.items():
         weights[f"{name}weight"] = torch.randn(rows, columns, device=device) * columns**-0.5
         weights[f"{name}bias"] = torch.randn(rows, device=device) * 0.1
     for name in _NORMS:
@@ -123,14 +123,18 @@ def layer_weights(device: str, dtype: torch.dtype) -> dict[str, Tensor]:
     return {name: each.to(dtype) for name, each in weights.items()}
 
 
-def in_fp8(weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
+def in_fp8(weights: Mapping[str, Tensor], products: Iterable[str]) -> dict[str, Tensor]:
     """As `turbine_te.quantize` stores them."""
     stored = dict(weights)
-    for name in _PRODUCTS:
-        weight = weights[f"{name}weight"].float()
-        stored[f"{name}weight_scale"] = scale = weight.abs().amax(1, keepdim=True) / 448
-        stored[f"{name}weight"] = (weight / scale).clamp(-448, 448).to(E4M3)
+    for name in products:
+        stored[f"{name}weight"], stored[f"{name}weight_scale"] = quantized_rows(weights[f"{name}weight"])
     return stored
+
+
+def quantized_rows(x: Tensor) -> tuple[Tensor, Tensor]:
+    """The codes, and each row's scale."""
+    scale = x.float().abs().amax(-1, keepdim=True) / 448
+    return (x.float() / scale).clamp(-448, 448).to(E4M3), scale
 
 
 def plain_layer(x: Tensor, weights: Mapping[str, Tensor]) -> Tensor:
@@ -139,7 +143,7 @@ def plain_layer(x: Tensor, weights: Mapping[str, Tensor]) -> Tensor:
     def pair(name: str) -> tuple[Tensor, Tensor]:
         return weights[f"{name}weight"], weights[f"{name}bias"]
 
-    qkv, out, up, down = map(pair, _PRODUCTS)
+    qkv, out, up, down = map(pair, PRODUCTS)
     projected = functional.linear(functional.layer_norm(x, [WIDTH], *pair(_NORMS[0])), *qkv)
     heads = projected.unflatten(-1, (3, HEADS, -1)).permute(2, 0, 3, 1, 4)
     attended = functional.scaled_dot_product_attention(heads[0], heads[1], heads[2], is_causal=True)
