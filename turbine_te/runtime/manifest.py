@@ -107,6 +107,10 @@ class Manifest:
     architecture: str | None = None
     cpu_features: list[str] = field(default_factory=list)
     kernels: dict[str, int] = field(default_factory=dict)  # calls of each kind of tuned kernel
+    # Earlier releases did not record these.
+    ops: dict[str, int] | None = None  # how many of each op the graphs have
+    tuned_ops: dict[str, int] | None = None  # how many of those the kernels took over
+    embedded_bytes: dict[str, int] | None = None  # by type
     runtime: str = "iree"
     folded: list[str] = field(default_factory=list)  # external parameters that an ONNX file holds in another form
     gpu: str | None = None  # the architecture, such as sm_90, of a module that runs on CUDA

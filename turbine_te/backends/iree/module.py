@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from iree.compiler import ir
 
+from turbine_te.backends.inventory import computing_nodes, count_ops, embedded_bytes
 from turbine_te.backends.iree import entry_points
 from turbine_te.backends.iree.compiler import Origins
 from turbine_te.backends.iree.host_code import Value
@@ -46,10 +47,12 @@ def build_module(program: Program, target: Target | None, context: ir.Context) -
     program = program.copy()
     for function in program.functions:
         choose_overrides(function, "mlir")
+    nodes = computing_nodes(program)
     if target:
         mark_narrow_weights(program)
         for function in program.functions:
             use_kernels(function, target.processor)
+    tuned = [node for node in nodes if node._erased]
     prepare, prepared, _ = fold_constants(program)
     outermost = [*program.variants, *([prepare] if prepared else [])]
     functions = [function for each in outermost for function in each.with_regions]
@@ -66,6 +69,8 @@ def build_module(program: Program, target: Target | None, context: ir.Context) -
     kernels = {kernel: f"turbine_te_{kernel.name}_{number}" for number, kernel in enumerate(dict.fromkeys(calls))}
     manifest = describe(program, {node.meta[STORED] for node in prepare.stored})
     manifest.kernels = dict(Counter(kernel.name for kernel in calls))
+    manifest.ops, manifest.tuned_ops = count_ops(nodes), count_ops(tuned)
+    manifest.embedded_bytes = embedded_bytes(program)
     if target:
         target.describe(manifest)
 

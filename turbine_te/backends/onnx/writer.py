@@ -8,6 +8,7 @@ import onnx_ir as ir
 import torch
 from torch.fx import Node
 
+from turbine_te.backends.inventory import embedded_bytes
 from turbine_te.backends.onnx import serialize, tensorrt
 from turbine_te.backends.onnx.graph import GraphBuilder
 from turbine_te.backends.onnx.lowerings import lowerings
@@ -53,6 +54,7 @@ def save_onnx(program: Program, path: Path, runtime: str, opset: int | None) -> 
             raise ExportError(f"ONNX runtimes cannot hold {dtype}", remedy="store or pass it in another type")
 
     manifest = describe(program)
+    manifest.embedded_bytes = embedded_bytes(program)
     manifest.runtime, manifest.folded = runtime, folded
     variants = [variant for entry in manifest.entry_points for variant in entry.variants]
     paths = onnx_paths(path, len(variants))

@@ -17,6 +17,7 @@ from turbine_te.dynamo.program import STORED, Function, Outputs, Program, SizedG
 from turbine_te.dynamo.sizes import SYMBOLIC, InputSizes
 
 FOLD = "fold"  # in a node's meta: compute it ahead of time if it is constant
+BITS_OF = "bits of"  # in a folded tensor's meta: the type that its bits stand for, if that is not its own
 
 
 class Folded(NamedTuple):
@@ -69,7 +70,8 @@ class _Folder:
                         self.tensors.put(key, self._evaluate(node, {}).contiguous())
                 replacements[node] = self._keys[recipe]
         for node, key in replacements.items():
-            node.replace_all_uses_with(function.read(key, node.meta["val"]))
+            node.replace_all_uses_with(stored := function.read(key, node.meta["val"]))
+            stored.meta[BITS_OF] = _bits_of(node)
         remove_dead_nodes(function.graph)
         function.remove_unread()
 
@@ -96,6 +98,16 @@ class _Folder:
             return pytree.tree_map_only(
                 torch.Tensor, lambda each: torch.empty(each.shape, dtype=each.dtype), node.meta["val"]
             )
+
+
+def _bits_of(node: Node) -> torch.dtype | None:
+    for source in node.all_input_nodes[:1]:
+        dtype = getattr(source.meta["val"], "dtype", None)
+        if node.target is torch.ops.aten.view.dtype:
+            return dtype
+        if dtype == getattr(node.meta["val"], "dtype", None):
+            return _bits_of(source)
+    return None
 
 
 def _is_static(node: Node) -> bool:
