@@ -38,6 +38,9 @@ def from_pretrained(name_or_folder: str | os.PathLike[str], *, dtype: torch.dtyp
         config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
     except (OSError, ValueError, TypeError) as error:
         raise ArtifactError(f"cannot load the config of '{source}': {error}") from error
+    # A config may name a kernel on the hub for these, which transformers would download and run.
+    config._attn_implementation = "eager" if config._attn_implementation == "eager" else None
+    config._experts_implementation = None
     model_class = getattr(transformers, (config.architectures or ["AutoModel"])[0], None)
     if not isinstance(model_class, type):
         raise ArtifactError(f"'{source}' is a {config.architectures[0]}, which transformers does not have")
@@ -49,7 +52,8 @@ def from_pretrained(name_or_folder: str | os.PathLike[str], *, dtype: torch.dtyp
                 f"'{source}' has FP8 weights, but no quantization config that says how they are scaled",
                 remedy="if turbine_te saved it, build and quantize the model in the same way, and call load_state_dict",
             )
-        return model_class.from_pretrained(source, dtype=dtype or "auto").eval()  # type: ignore[attr-defined]
+        options = {"config": config, "dtype": dtype or "auto", "trust_remote_code": False}
+        return model_class.from_pretrained(source, **options).eval()  # type: ignore[attr-defined]
 
     layout, tensors = read_layout(settings, side_file), _read_tensors(source)
     dtype = dtype or config.dtype or torch.float32
