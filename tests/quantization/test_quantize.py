@@ -105,6 +105,14 @@ def test_gpt2_layers_are_quantized_and_its_head_is_not():
     assert 0 < relative_error(fp8(ids).logits, model(ids).logits) < 0.06
 
 
+def test_falcon_layers_are_quantized():
+    config = transformers.FalconConfig(num_hidden_layers=1, hidden_size=32, num_attention_heads=2, vocab_size=50)
+    model, ids = transformers.FalconModel(config).eval(), torch.randint(50, (2, 7))
+    fp8 = tte.quantize(model)
+    assert sum(isinstance(layer, QuantizedLinear) for layer in fp8.modules()) == 4
+    assert 0 < relative_error(fp8(ids)[0], model(ids)[0]) < 0.06
+
+
 def test_torch_compile_takes_it_whole():
     model, x = tte.quantize(mlp()), torch.randn(3, 8)
     assert torch.equal(torch.compile(model, fullgraph=True, backend="aot_eager")(x), model(x))

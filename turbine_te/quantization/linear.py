@@ -54,8 +54,8 @@ def linear_weight(layer: nn.Module) -> Tensor | None:
     kind = type(layer)
     if "forward" in vars(layer):
         return None
-    if kind.__name__ == "Conv1D" and kind.__module__.startswith("transformers."):
-        return cast(Tensor, layer.weight).T
+    if kind.__name__ in ("Conv1D", "FalconLinear") and kind.__module__.startswith("transformers."):
+        return cast(Tensor, layer.weight if isinstance(layer, nn.Linear) else layer.weight.T)
     # nn.MultiheadAttention reads its output layer's weight and never calls the layer.
     if kind.forward is nn.Linear.forward and kind is not NonDynamicallyQuantizableLinear:
         return cast(Tensor, layer.weight)
