@@ -79,3 +79,16 @@ def test_a_sliding_cache_and_a_shifted_weight(deploy):
     run = deploy(model, torch.ones(256))
     for _ in range(3):
         assert_same(run, model, torch.randn(256))
+
+
+def test_a_whole_tensor_written_into_itself(deploy):
+    def forward(self, x, order):
+        self.state[order] = self.state.clone()
+        self.places[self.places.clone()] = order
+        y = x.index_put((order[:1],), x[3] * 2)
+        return y.index_add(0, order, y), self.state * 1, self.places * 1
+
+    model = Call(forward, state=torch.randn(7, 19), places=torch.randperm(7))
+    run = deploy(model, torch.ones(7, 19), torch.arange(7))
+    for _ in range(2):
+        assert_same(run, model, torch.randn(7, 19), torch.randperm(7))

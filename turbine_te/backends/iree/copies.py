@@ -25,10 +25,15 @@ def is_write(node: Node) -> bool:
     return getattr(node.target, "overloadpacket", None) in _WRITES
 
 
+def _before_reshapes(node: Any) -> Any:
+    while node.target is aten.reshape.default:
+        node = node.args[0]
+    return node
+
+
 def is_written_in_place(target: Any) -> bool:
     """Whether a write may go to the target's own memory: that of state, of an input, or of the write before."""
-    while target.target is aten.reshape.default:
-        target = target.args[0]
+    target = _before_reshapes(target)
     return is_write(target) or target.op == "placeholder"
 
 
@@ -41,6 +46,8 @@ class Lineage:
         for node in nodes:
             continues = is_write(node) or node.target is aten.reshape.default
             self._origins[node] = self._origins[node.args[0]] if continues else node
+        targets = (node.args[0] for node in nodes if is_write(node))
+        self._overwritten = {_before_reshapes(each) for each in targets if is_written_in_place(each)}
         updates = function.outputs.updates
         self._updates_from = Counter(self._origins[new] for _, new in updates)
         starts = {*(self._origins[node] for node in nodes if is_write(node)), *(old for old, _ in updates)}
@@ -50,6 +57,9 @@ class Lineage:
             self._sources[node] = reduce(
                 or_, map(self._sources.__getitem__, node.all_input_nodes), self._bits.get(node, 0)
             )
+
+    def may_be_overwritten(self, node: Node) -> bool:
+        return _before_reshapes(node) in self._overwritten
 
     def may_read_its_target(self, write: Node) -> bool:
         """False only for a slice that is computed from other tensors."""

@@ -214,6 +214,8 @@ class FunctionImporter(GraphNodeImporter):  # type: ignore[misc]
 
     def _materialized(self, user: Node, source: Node) -> Node:
         """IREE writes in place even while the same dispatch reads the destination, so a source is computed first."""
+        if self._lineage.may_be_overwritten(source):  # a barrier would hand on the very memory
+            return self._copied(user, source)
         value, sizes = self._builtin(source), self._dims(source.meta["val"])
         value = create("util.optimization_barrier", value.type, value)
         return self._stand_in(user, source, flow.tensor_tie_shape(value, sizes) if sizes else value)
