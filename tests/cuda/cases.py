@@ -124,6 +124,17 @@ def gates_and_residuals():
     return Case(model, [(torch.randn(2, 9, 48),)], 1e-5, {"matmul"})
 
 
+def joint_products():
+    """Four products of the same few rows, one of them with no bias, and a fifth whose weight is not yet there."""
+
+    def products(self, x):
+        results = [layer(x) for layer in self.layers]
+        return *results, functional.linear(x, results[1].repeat(2, 1)[:, :1] * x[:1])
+
+    layers = nn.ModuleList(nn.Linear(200, columns, bias=columns != 7) for columns in (70, 7, 33, 40))
+    return Case(Call(products, layers=tte.quantize(layers)), [(torch.randn(3, 200),)], FP8_SUMS, {"matmul", "rows"})
+
+
 def fused_fp8_epilogue():
     model = Call(
         lambda self, x, gate, skip: functional.gelu(self.layer(x), approximate="tanh") * gate + skip,
@@ -261,6 +272,7 @@ CASES = {
     "mixed operands": mixed_operands,
     "activations": activations,
     "gates and residuals": gates_and_residuals,
+    "joint products": joint_products,
     "fused FP8 epilogue": fused_fp8_epilogue,
     "every code": every_code,
     "dynamic scales": dynamic_scales,

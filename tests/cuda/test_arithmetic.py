@@ -96,6 +96,11 @@ def test_a_layer_needs_nothing_but_kernels():
     assert [kernel.stores_norm for kernel in run.kernels if getattr(kernel, "norm", None)] == [False, False]
 
 
+def test_products_of_the_same_few_rows_share_a_launch():
+    kernels = Interpreted(make("joint products").export().program, "sm_90").kernels
+    assert [len(getattr(kernel, "parts", [kernel])) for kernel in kernels if kernel.name == "matmul"] == [3, 1, 1]
+
+
 def test_only_kernels_at_odd_addresses_give_up_wide_accesses():
     def parts(self, x):
         outputs = [self.layer(x[start : start + 20 * 128].reshape(-1, 128)).flatten() for start in (4, 1, 8)]

@@ -55,7 +55,7 @@ class _Folder:
             if STORED in node.meta and not self.tensors[node.meta[STORED]].mutable:
                 recipes[node] = node.meta[STORED]
                 external.update([node] if self.tensors.is_external(node.meta[STORED]) else [])
-            elif node.op == "call_function" and _is_static(node) and recipes.keys() >= set(node.all_input_nodes):
+            elif node.op == "call_function" and is_static(node) and recipes.keys() >= set(node.all_input_nodes):
                 recipes[node] = (node.target, argument_key((node.args, node.kwargs), recipes.__getitem__))
                 external.update([node] if external.intersection(node.all_input_nodes) else [])
 
@@ -110,7 +110,7 @@ def _bits_of(node: Node) -> torch.dtype | None:
     return None
 
 
-def _is_static(node: Node) -> bool:
+def is_static(node: Node) -> bool:
     symbolic: list[bool] = []
     map_aggregate((node.args, node.kwargs), lambda item: symbolic.append(isinstance(item, SYMBOLIC)))
     is_torch_op = isinstance(node.target, torch._ops.OpOverload)

@@ -109,7 +109,20 @@ def _is_positive(number: Any) -> Any:
 def _matmul(
     x: tl.tensor, weight: tl.tensor, scales: tl.tuple, ends: tl.tuple, rows: tl.tensor, K: tl.constexpr
 ) -> None:
-    top, left = tile_corner(tl.program_id(0), rows, K)
+    multiply_tile(tl.program_id(0), x, weight, scales, ends, rows, K)
+
+
+@triton.jit
+def multiply_tile(
+    index: tl.tensor,
+    x: tl.tensor,
+    weight: tl.tensor,
+    scales: tl.tuple,
+    ends: tl.tuple,
+    rows: tl.tensor,
+    K: tl.constexpr,
+) -> None:
+    top, left = tile_corner(index, rows, K)
     row, column = (top + tl.arange(0, K.tile.rows))[:, None], (left + tl.arange(0, K.tile.columns))[None, :]
     # Past the end, rows and columns repeat the last one.
     read_row, read_column = tl.minimum(row, rows - 1), tl.minimum(column, K.columns - 1)

@@ -5,6 +5,7 @@ from functools import partial
 from turbine_te.backends.iree.kernel_calls.cuda.alignment import mark_unaligned
 from turbine_te.backends.iree.kernel_calls.cuda.attention import replace_attention
 from turbine_te.backends.iree.kernel_calls.cuda.cache import replace_cached_attention
+from turbine_te.backends.iree.kernel_calls.cuda.joint import join_products
 from turbine_te.backends.iree.kernel_calls.cuda.matmul import replace_product
 from turbine_te.backends.iree.kernel_calls.cuda.position import keep_position_on_gpu
 from turbine_te.backends.iree.kernel_calls.cuda.rows import drop_unused_norms
@@ -26,4 +27,5 @@ def use_kernels(function: Function, gpu: Gpu) -> None:
         function, partial(replace_product, function, gpu, rows), partial(replace_attention, function, gpu), rows
     )
     drop_unused_norms(function)
+    join_products(function)
     mark_unaligned(function)
