@@ -14,7 +14,7 @@ from benchmarks.cuda.trials import worst_error
 from benchmarks.cuda.workloads import in_fp8
 from tests.cuda.cases import make
 from tests.cuda.interpreter import Interpreted
-from tests.cuda.language_models import CAPACITY, CONVERSATIONS
+from tests.cuda.language_models import CONVERSATIONS
 from tests.cuda.test_compile import manifest_of
 from turbine_te.backends.iree.cuda import compile_for_gpu
 from turbine_te.backends.iree.targets import resolve_gpu_target
@@ -59,7 +59,7 @@ def test_a_token_is_one_submission_with_the_cache_in_place(tmp_path, architectur
     work, status = decode.split("stream.cmd.execute")[1:]
     assert "stream.cmd.dispatch" not in status
     assert decode.count("stream.resource.load") == status.count("stream.resource.load") == 1
-    assert max(map(int, re.findall(r"stream\.cmd\.copy .*\], %c(\d+) :", work))) < CAPACITY
+    assert not re.search(r"stream\.cmd\.copy .*<variable>", work)  # the cache is a variable
     ours = Counter(re.findall(r"dispatch @turbine_te_([a-z_]+)_\d+", work))
     assert ours == {"rows": 4, "matmul": 6, "cache_write": 1, "cached_attention": 1, "merge": 1}
 

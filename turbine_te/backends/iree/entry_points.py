@@ -3,10 +3,13 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from torch.fx import Node
+
 from turbine_te.backends.iree.host_code import FENCE, VIEW, HostCode, Value, parameters, typed, types
 from turbine_te.backends.iree.importer import returned
+from turbine_te.backends.iree.kernel_calls import call_kernel
 from turbine_te.backends.iree.syntax import builtin_type, element_type, reference, torch_type
-from turbine_te.dynamo.nodes import value_of
+from turbine_te.dynamo.nodes import ancestors, value_of
 from turbine_te.dynamo.program import STORED, EntryPoint, Function
 
 _FENCES = [Value("%wait", FENCE), Value("%signal", FENCE)]
@@ -48,12 +51,13 @@ def _body(function: Function, names: Globals) -> tuple[HostCode, list[Value]]:
     _, updates, status = function.outputs
     code = values.pop() if status else None
     results, new_values = values[: len(values) - len(updates)], values[len(values) - len(updates) :]
-    written, witnesses = [], []
-    for (old, _), new in zip(updates, new_values, strict=True):
+    written, witnesses, awaited = [], [], _appended_for_results(function)
+    for (old, source), new in zip(updates, new_values, strict=True):
         if STORED in old.meta:
             body.emit(f"util.global.store {new.name}, {reference(names[old.meta[STORED]])} : {new.type}")
             # State in a barrier would be copied. One element of it makes the call wait for the write just as well.
-            witnesses += [body.first_element(new, old.meta["val"])] if old.meta["val"].numel() else []
+            if old.meta["val"].numel() and source not in awaited:
+                witnesses.append(body.first_element(new, old.meta["val"]))
         else:
             written.append((arguments[function.inputs.index(old)], new))
 
@@ -70,6 +74,13 @@ def _body(function: Function, names: Globals) -> tuple[HostCode, list[Value]]:
     if code:
         body.check(ready[-1], function.checks)
     return body, [body.export(*each) for each in zip(ready, _result_types(function), strict=False)]
+
+
+def _appended_for_results(function: Function) -> set[Node]:
+    """What kernels write in place on the way to the results, as to a cache. Waiting for the results waits for that."""
+    needed = ancestors(each for each in function.outputs.results if isinstance(each, Node))
+    calls = (node for node in needed if node.target is call_kernel)
+    return {item for node in calls for item in node.users if item.args[1] < node.args[0].overwritten_operands}  # type: ignore[union-attr]
 
 
 def _choice(entry: EntryPoint) -> tuple[HostCode, list[Value]]:
