@@ -1,5 +1,6 @@
 """State in the form that Transformer Engine is documented to save; it is written here by look-alike classes."""
 
+import contextlib
 import dataclasses
 import enum
 import io
@@ -16,6 +17,7 @@ from hypothesis import strategies as st
 import turbine_te as tte
 from tests.support import randomized
 from turbine_te import TurbineError, nn, recipe
+from turbine_te.nn.extra_state import read_extra_state
 
 HOME = "transformer_engine.common.recipe"
 
@@ -142,3 +144,55 @@ def test_a_truncated_state_is_an_error(data):
     layer, whole = nn.Linear(2, 2), pickled({**scales(1), "recipe": DelayedScaling()})
     with pytest.raises(TurbineError, match="cannot read"):
         layer.load_state_dict(checkpoint(layer, whole[: data.draw(st.integers(1, 1500))]))
+
+
+def as_archive(fields):
+    torch.save(fields, archive := io.BytesIO())
+    return archive
+
+
+@settings(max_examples=400)
+@given(data=st.data(), is_archive=st.booleans())
+def test_a_state_with_any_bytes_changed_is_read_or_refused(data, is_archive):
+    torch.manual_seed(0)
+    whole = (
+        as_archive(scales(1)).getvalue() if is_archive else pickled({**scales(1), "recipe": DelayedScaling()}).numpy()
+    )
+    content = bytearray(whole)
+    for start, length, new in data.draw(
+        st.lists(st.tuples(st.integers(0, 1500), st.integers(0, 2), st.binary(max_size=3)), min_size=1, max_size=3)
+    ):
+        content[start : start + length] = new
+    with contextlib.suppress(TurbineError):
+        saved = read_extra_state("key", io.BytesIO(content) if is_archive else as_state(content), 1)
+        for scale, history in saved.products[0].values() if saved else ():
+            assert 0 < scale < torch.inf and history.isfinite().all()
+
+
+def as_state(content):
+    return torch.frombuffer(bytearray(content), dtype=torch.uint8)
+
+
+def doubled(times):
+    value = ()
+    for _ in range(times):
+        value = (value, value)
+    return value
+
+
+@pytest.mark.parametrize(
+    ("state", "message"),
+    [
+        (lambda: torch.empty(2**26 + 1, dtype=torch.uint8), "larger than 67108864 bytes"),
+        (lambda: as_state(b"})" + b"\x85" * 10**6 + b"Ns."), "nested more than 32 deep"),
+        (lambda: pickled({"a": doubled(30)}), "more than 100000 items"),
+        (lambda: as_archive({"a": list(range(100_001))}), "more than 100000 items"),
+        (lambda: as_state(b"\x96" + (2**40).to_bytes(8, "little") + b"."), "only 1 remain"),
+        (lambda: pickled({**scales(1), "amax_history_fwd": torch.ones(3).expand(2**40, 3)}), "larger than its storage"),
+        (lambda: pickled({**scales(1), "scale_fwd": [1.0] * 3}), "expected a tensor, but got a list"),
+        (lambda: pickled({"scale_fwd": torch.ones(3)}), "it lacks 'amax_history_fwd'"),
+    ],
+)
+def test_state_past_a_limit_is_refused(state, message):
+    with pytest.raises(TurbineError, match=message):
+        read_extra_state("key", state(), 1)
