@@ -13,11 +13,9 @@ def checked_function_name(name: object) -> str:
 
 
 def checked_module_name(name: object) -> str:
-    if (text := _checked_text("module_name", name)) in ("hal", "io_parameters") or "." in text:
-        raise UsageError(
-            f"module_name cannot contain '.', or be 'hal' or 'io_parameters', which are IREE's own, but got {name!r}"
-        )
-    return text
+    if (text := _checked_text("module_name", name)) in ("hal", "io_parameters"):
+        raise UsageError(f"module_name cannot be 'hal' or 'io_parameters', which are IREE's own, but got {name!r}")
+    return text.replace(".", "_")  # to IREE, the first dot ends a module's name
 
 
 def checked_examples(

@@ -1,13 +1,17 @@
 """Has torch separate a program's writes from its results. That is a second trace, so it is done only where needed."""
 
 import copy
+import re
 import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from keyword import iskeyword
 from typing import Any, cast
 
 import torch
 from torch._higher_order_ops.auto_functionalize import can_auto_functionalize
 from torch._ops import OpOverload
-from torch.export import ExportedProgram
+from torch.export import ExportedProgram, ExportGraphSignature
 from torch.fx import Graph, GraphModule, Node
 
 from turbine_te.dynamo.nodes import arguments
@@ -36,6 +40,11 @@ def functionalize(program: ExportedProgram, autocast: torch.dtype | None) -> Exp
         {name: _unshared(value) for name, value in table.items()} for table in (program.state_dict, program.constants)
     )
     program._graph_module = _prepared(program.graph_module)
+    # torch writes the names of stored tensors into Python source as they are.
+    awkward = [name for name in (*program.state_dict, *program.constants) if not _is_plain(name)]
+    stand_ins = {name: f"turbine_te_renamed_{number}" for number, name in enumerate(awkward)}
+    _rename(program, stand_ins)
+    program._example_inputs = None  # or it would write their keys there too, in checks that we make ourselves
     # Left whole, it would hide its write to the running statistics.
     hidden_writes: Any = {aten.instance_norm.default: torch.export.default_decompositions()[aten.instance_norm.default]}
     try:
@@ -44,9 +53,27 @@ def functionalize(program: ExportedProgram, autocast: torch.dtype | None) -> Exp
             torch.autocast("cpu", autocast, enabled=autocast is not None, cache_enabled=False),
         ):
             warnings.simplefilter("ignore", FutureWarning)  # torch's own use of a deprecated pytree class
-            return cast(ExportedProgram, program.run_decompositions(hidden_writes))
+            result = cast(ExportedProgram, program.run_decompositions(hidden_writes))
     except Exception as error:
         raise ExportError(f"torch cannot separate the model's writes from its results: {error}") from error
+    _rename(result, {stand_in: name for name, stand_in in stand_ins.items()})
+    return result
+
+
+def _is_plain(name: str) -> bool:
+    return all(re.fullmatch(r"\w+", part, re.ASCII) and not iskeyword(part) for part in name.split("."))
+
+
+def _rename(program: ExportedProgram, names: Mapping[Any, str]) -> None:
+    def renamed(specs: Sequence[Any]) -> list[Any]:
+        return [replace(spec, target=names.get(spec.target, spec.target)) for spec in specs]
+
+    signature = program.graph_signature
+    program._graph_signature = ExportGraphSignature(renamed(signature.input_specs), renamed(signature.output_specs))
+    program._state_dict, program._constants = (
+        {names.get(name, name): value for name, value in table.items()}
+        for table in (program.state_dict, program.constants)
+    )
 
 
 def _prepared(module: GraphModule) -> GraphModule:
