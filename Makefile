@@ -7,13 +7,16 @@ TORCH ?= torch==2.13.0
 TRITON ?= triton==3.7.1
 ARGS ?= bert-base
 
-.PHONY: demo test lint bench
+.PHONY: demo test test-slow lint bench
 
 demo: $(VENV)/installed
 	$(BIN)/python examples/sentence_similarity.py
 
 test: lint
 	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
+
+test-slow: $(VENV)/installed
+	$(BIN)/pytest -m slow
 
 lint: $(VENV)/installed
 	$(BIN)/ruff check .

@@ -1,4 +1,5 @@
 import itertools
+import os
 
 import onnx
 import pytest
@@ -8,6 +9,7 @@ from hypothesis import HealthCheck, settings
 import turbine_te as tte
 from turbine_te import aot
 
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # as `load` does, for the tests that import onnxruntime first
 settings.register_profile(
     "quick", derandomize=True, deadline=None, max_examples=25, database=None, suppress_health_check=list(HealthCheck)
 )

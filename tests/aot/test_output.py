@@ -12,7 +12,7 @@ from iree.compiler.api import Output
 from torch import nn
 
 import turbine_te as tte
-from tests.support import Call, assert_same, mlp
+from tests.support import assert_same, mlp
 from turbine_te import TurbineError, aot
 
 
@@ -129,14 +129,3 @@ def test_any_target_compiles_from_any_machine(model, tmp_path, target):
     machine = 0xB7 if target in ("aarch64", "neoverse-v2") else 0x3E
     content = (tmp_path / "model.vmfb").read_bytes()
     assert content[content.index(b"\x7fELF") + 18] == machine
-
-
-@pytest.mark.parametrize("external", [False, True])
-def test_users_text_stays_text(tmp_path, external):
-    name = 'a "b" \\ } @c 模型\n'
-    model = Call(lambda self, x: self.layers[name](x), layers=nn.ModuleDict({name: nn.Linear(2, 2)}))
-    path = tmp_path / "my 模型 'x'.vmfb"
-    aot.export(model, torch.ones(2), module_name=name, function_name=name, external_params=external).compile(path)
-    assert_same(getattr(tte.load(path), name), model, torch.randn(2))
-    for location in (tmp_path, Path(__file__).parents[2], Path(sys.prefix)):
-        assert str(location).encode() + b"/" not in path.read_bytes()

@@ -297,7 +297,7 @@ def test_bad_calls_name_their_cause(save, tmp_path):
         (lambda: save(mlp(), torch.ones(8), runtime="tvm"), "runtime must be"),
         (lambda: save(mlp(), torch.ones(8), opset=11), "opset must be from 19 to 24"),
         (lambda: save(nn.Linear(2, 2, device="meta"), torch.ones(2), external_params=True), "meta device"),
-        (lambda: tte.load(tmp_path / "text.onnx"), "cannot read the model"),
+        (lambda: tte.load(tmp_path / "text.onnx"), "is not an ONNX model"),
         (lambda: tte.load(save(mlp(), torch.ones(8))[0], params="m.irpa"), "reads no parameter file"),
     ]:
         with pytest.raises(TurbineError, match=message):

@@ -5,7 +5,6 @@ import re
 
 import pytest
 import torch
-from iree import runtime as rt
 from torch import nn
 from torch.export import Dim
 
@@ -21,7 +20,7 @@ from turbine_te.kernels.cuda.matmul import Matmul, Tile
 from turbine_te.kernels.cuda.tiling import tiled
 from turbine_te.runtime import cuda_driver
 from turbine_te.runtime.cuda_driver import InstalledGpu
-from turbine_te.runtime.manifest import MANIFEST_KEY, RESET_FUNCTION, Manifest
+from turbine_te.runtime.model import read_manifest as manifest_of
 
 # Between them they reach every branch of every kernel.
 _KERNEL_CASES = ("fused FP8 epilogue", "recipe block", "mixed operands", "activations", "every code", "odd addresses")
@@ -34,11 +33,6 @@ def kernels_of(name, architecture):
 
 def ptx_of(kernel):
     return build(kernel.launch(), kernel.gpu, "kernel", kernel.scratch_bytes()).ptx
-
-
-def manifest_of(path):
-    module = rt.VmModule.copy_buffer(rt.VmInstance(), path.read_bytes())
-    return Manifest.from_json(module.lookup_function(RESET_FUNCTION).reflection[MANIFEST_KEY])
 
 
 @pytest.mark.parametrize("architecture", GPUS)

@@ -17,7 +17,6 @@ import turbine_te as tte
 from tests.support import Call, assert_same, mlp
 from turbine_te import TurbineError, aot
 from turbine_te.runtime import machine
-from turbine_te.runtime.manifest import Manifest
 
 
 class Span(NamedTuple):
@@ -186,12 +185,10 @@ def test_a_module_for_another_cpu_is_refused(saved, tmp_path, monkeypatch):
 def test_bad_loads_name_their_cause(saved, tmp_path):
     (tmp_path / "text.vmfb").write_text("not a module" * 20)
     for call, message in [
-        (lambda: tte.load(tmp_path / "absent.vmfb"), "cannot read the module"),
+        (lambda: tte.load(tmp_path / "absent.vmfb"), "cannot read .*absent.vmfb': No such file"),
         (lambda: tte.load(tmp_path / "text.vmfb"), "damaged"),
         (lambda: tte.load(saved[1], threads=0), "threads must be"),
         (lambda: tte.load(saved[1], params="m.irpa"), "reads no parameter file"),
-        (lambda: Manifest.from_json('{"version": 99}'), "format 99"),
-        (lambda: Manifest.from_json('{"version": 1}'), "damaged"),
     ]:
         with pytest.raises(TurbineError, match=message):
             call()

@@ -4,7 +4,7 @@ import hashlib
 import os
 import tempfile
 from collections.abc import Sequence
-from contextlib import ExitStack
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -25,10 +25,11 @@ from turbine_te.backends.iree.targets import (
     resolve_target,
 )
 from turbine_te.dynamo.program import Program
+from turbine_te.dynamo.tensors import StoredTensor
 from turbine_te.errors import UsageError
 from turbine_te.runtime import arrays
 from turbine_te.runtime.files import replacing
-from turbine_te.runtime.manifest import PARAMETER_SCOPE
+from turbine_te.runtime.manifest import PARAMETER_SCOPE, archive_path
 from turbine_te.runtime.parameters import write_archive
 
 _TORCH_PHASES = ("torch_ir", "custom_op_expansion", "import")
@@ -131,28 +132,41 @@ class ExportOutput:
 
     @cached_property
     def _portable(self) -> BuiltModule:
-        built = build_module(self.program, None, self._context or self.session.context)
+        built = build_module(self._identified(), None, self._context or self.session.context)
         self._fingerprint = _fingerprint(built.module.operation)
         return built
 
     def _is_changed(self) -> bool:
         return self._fingerprint is not None and self._fingerprint != _fingerprint(self.mlir_module)
 
-    def _compile_to_files(self, path: Path, target: str, backends: str | Sequence[str] | None) -> None:
+    @cached_property
+    def _archived(self) -> list[StoredTensor]:
+        """What `compile` writes beside the module."""
         table = self.program.tensors
-        # Tensors that are external by their own declaration have a file that the user makes, and may have made here.
+        # Tensors that are external by their own declaration have a file that the user makes, and may have made there.
         external = [tensor for tensor in table.values() if table.external and tensor.scope == PARAMETER_SCOPE]
-        if external and path.suffix == ".irpa":
-            raise UsageError(
-                f"'{path}' is the name of the parameter file; give the module another suffix, such as .vmfb"
-            )
-        # Neither file replaces an earlier one until both are complete.
-        with ExitStack() as files:
-            module = files.enter_context(replacing(path))
-            if external and not any(tensor.value.is_meta for tensor in external):
-                contents = {tensor.names[0]: arrays.from_torch(tensor.content()) for tensor in external}
-                write_archive(files.enter_context(replacing(path.with_suffix(".irpa"))), contents)
-            self._compile(module, target, backends)
+        return [] if any(tensor.value.is_meta for tensor in external) else external
+
+    @cached_property
+    def _export_id(self) -> str | None:
+        """A digest of the parameters, so that equal exports give equal files."""
+        digest = hashlib.sha256()
+        for tensor in self._archived:
+            digest.update(repr((tensor.names[0], tensor.value.dtype, tensor.value.shape)).encode())
+            digest.update(arrays.as_bytes(arrays.from_torch(tensor.content())).data)
+        return digest.hexdigest() if self._archived else None
+
+    def _identified(self) -> Program:
+        return replace(self.program, export_id=self._export_id)
+
+    def _compile_to_files(self, path: Path, target: str, backends: str | Sequence[str] | None) -> None:
+        if self.program.tensors.external and path.suffix == ".irpa":
+            raise UsageError(f"'{path}' is named as a parameter file; give the module another suffix, such as .vmfb")
+        with replacing(path) as scratch:
+            if self._archived:
+                contents = {tensor.names[0]: arrays.from_torch(tensor.content()) for tensor in self._archived}
+                write_archive(archive_path(scratch), contents, self._export_id)
+            self._compile(scratch, target, backends)
 
     def _compile(self, path: Path, target_name: str, backends: str | Sequence[str] | None) -> None:
         user_flags = list(self.session.get_flags(non_default_only=True)) if "session" in vars(self) else []
@@ -168,7 +182,7 @@ class ExportOutput:
         flags = [*(target.flags if "llvm-cpu" in names else ()), *user_flags]
         flags += [f"--iree-hal-target-backends={','.join(names)}"] if names else []
         if names == ["llvm-cpu"] and not self._is_changed():
-            built = build_module(self.program, target, ir.Context())
+            built = build_module(self._identified(), target, ir.Context())
         else:
             built = self._portable
         compile_module(built.module.operation, path, flags, built.origins)
@@ -181,7 +195,7 @@ class ExportOutput:
                 f"mlir_module was changed, and target={target_name!r} builds a module of its own",
                 remedy='pass target_backends="cuda" alone, for IREE\'s own code',
             )
-        compile_for_gpu(self.program, resolve_gpu_target(target_name), path, user_flags)
+        compile_for_gpu(self._identified(), resolve_gpu_target(target_name), path, user_flags)
 
 
 def phase_of(phase: str | None) -> str:

@@ -13,7 +13,7 @@ from turbine_te.dynamo.traits import ExternalTensorTrait
 from turbine_te.errors import ArtifactError, UsageError
 from turbine_te.runtime import arrays
 from turbine_te.runtime.files import replacing
-from turbine_te.runtime.parameters import add_array, describe_entry, entry_bytes
+from turbine_te.runtime.parameters import add_array, describe_entry, entry_bytes, save_index
 
 
 def externalize_module_parameters(module: nn.Module, *, external_scope: str = "", prefix: str = "") -> None:
@@ -51,7 +51,7 @@ class ParameterArchiveBuilder:
         """Adds `.irpa` to a name that does not end so."""
         path = os.fspath(file_path).removesuffix(".irpa") + ".irpa"
         with replacing(Path(path)) as scratch:
-            self.index.create_archive_file(str(scratch))
+            save_index(self.index, scratch)
 
     def _new(self, key: str) -> str:
         if key in self._keys:
@@ -74,7 +74,7 @@ class ParameterArchiveEntry:
             if entry.dtype is None or entry.shape is None:
                 raise ValueError("it has no metadata that gives a type and a shape")
             content = entry_bytes(self.raw).view(arrays.numpy_dtype(entry.dtype)).reshape(entry.shape)
-        except (ValueError, TypeError, LookupError) as error:
+        except (ValueError, TypeError, LookupError, RecursionError) as error:
             raise ArtifactError(f"'{self.key}' cannot be read as a tensor: {error}") from error
         return arrays.to_torch(content, entry.dtype)  # type: ignore[no-any-return]
 

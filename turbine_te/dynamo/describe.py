@@ -14,6 +14,7 @@ from turbine_te.dynamo.sizes import expression, static
 from turbine_te.runtime import manifest
 from turbine_te.runtime.arrays import dtype_name
 from turbine_te.runtime.requirements import OPERATIONS
+from turbine_te.runtime.structure import paths
 
 
 def describe(program: Program, read_at_load: Collection[str] = ()) -> manifest.Manifest:
@@ -37,7 +38,7 @@ def describe(program: Program, read_at_load: Collection[str] = ()) -> manifest.M
         for key, tensor in program.tensors.items()
         if (key in read or key in read_at_load) and (tensor.mutable or program.tensors.is_external(key))
     ]
-    return manifest.Manifest(entry_points, tensors, language_model=program.language_model)
+    return manifest.Manifest(entry_points, tensors, language_model=program.language_model, export_id=program.export_id)
 
 
 def portable_requirements(function: Function) -> list[Any]:
@@ -63,8 +64,7 @@ def _variant(function: Function) -> manifest.Variant:
     leaves = (signature.Variable if place in variable else result for place, result in enumerate(results))
     result = signature.describe(function.result_spec, leaves)
     names = [
-        re.sub(r"^output(?:\.(\w+)|\['(\w+)'\])", r"\1\2", name)
-        for name in signature.paths(result, "output", constants=False)
+        re.sub(r"^output(?:\.(\w+)|\['(\w+)'\])", r"\1\2", name) for name in paths(result, "output", constants=False)
     ]
     return manifest.Variant(
         function=function.name,

@@ -149,6 +149,7 @@ class Program:
     tensors: TensorTable
     shows_sizes: bool = False  # its MLIR states the ranges and relations of dynamic sizes
     language_model: LanguageModel | None = None
+    export_id: str | None = None  # of the parameter file that is written with it
 
     @property
     def variants(self) -> list[Function]:

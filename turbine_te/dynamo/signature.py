@@ -9,7 +9,7 @@ from torch.utils import _pytree as pytree
 
 from turbine_te.errors import ExportError
 from turbine_te.runtime.manifest import Argument, Tree
-from turbine_te.runtime.structure import child_path, plain_constant
+from turbine_te.runtime.structure import paths, plain_constant
 
 
 class Variable:
@@ -69,13 +69,6 @@ def describe_arguments(
             default = plain_constant(parameter.default) if optional else None
             arguments.append(Argument(name, parameter.kind is not parameter.KEYWORD_ONLY, tree, optional, default))
     return arguments + [Argument(name, False, tree) for name, tree in trees.items()], leaf_paths
-
-
-def paths(tree: Tree, path: str, *, constants: bool = True) -> Iterator[str]:
-    if tree.kind == "value" or (constants and tree.kind == "constant"):
-        yield path
-    for index, child in enumerate(tree.children):
-        yield from paths(child, child_path(tree, path, index), constants=constants)
 
 
 def _are_keys(keys: Any, count: int) -> bool:

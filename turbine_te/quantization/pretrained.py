@@ -2,6 +2,7 @@
 
 import json
 import os
+import pickle
 from pathlib import Path
 from typing import Any
 
@@ -42,8 +43,9 @@ def from_pretrained(name_or_folder: str | os.PathLike[str], *, dtype: torch.dtyp
     config._attn_implementation = "eager" if config._attn_implementation == "eager" else None
     config._experts_implementation = None
     model_class = getattr(transformers, (config.architectures or ["AutoModel"])[0], None)
-    if not isinstance(model_class, type):
-        raise ArtifactError(f"'{source}' is a {config.architectures[0]}, which transformers does not have")
+    is_model = isinstance(model_class, type) and issubclass(model_class, transformers.PreTrainedModel)
+    if model_class is None or (config.architectures and not is_model):
+        raise ArtifactError(f"'{source}' is a {config.architectures[0]}, which is not one of transformers' models")
     settings, side_file = vars(config).pop("quantization_config", None), _read_json(source, "hf_quant_config.json")
     if settings is None and side_file is None:
         has_safetensors = _find(source, "model.safetensors") or _find(source, _INDEX)
@@ -53,14 +55,17 @@ def from_pretrained(name_or_folder: str | os.PathLike[str], *, dtype: torch.dtyp
                 remedy="if turbine_te saved it, build and quantize the model in the same way, and call load_state_dict",
             )
         options = {"config": config, "dtype": dtype or "auto", "trust_remote_code": False}
-        return model_class.from_pretrained(source, **options).eval()  # type: ignore[attr-defined]
+        try:
+            return model_class.from_pretrained(source, **options).eval()
+        except (OSError, ValueError, RuntimeError, pickle.UnpicklingError) as error:
+            raise ArtifactError(f"cannot load '{source}': {error}") from error
 
     layout, tensors = read_layout(settings, side_file), _read_tensors(source)
     dtype = dtype or config.dtype or torch.float32
     layers = _take_fp8_layers(tensors, dtype)
     by_address = {tensors[f"{name}.weight"].data_ptr(): name for name in layers}
-    model, report = model_class.from_pretrained(  # type: ignore[attr-defined]
-        None, config=config, state_dict=tensors, dtype=dtype, output_loading_info=True
+    model, report = model_class.from_pretrained(
+        None, config=config, state_dict=tensors, dtype=dtype, output_loading_info=True, trust_remote_code=False
     )
     if report["missing_keys"]:
         raise ArtifactError(f"'{source}' lacks the tensors {', '.join(sorted(report['missing_keys']))}")

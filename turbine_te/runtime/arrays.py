@@ -10,6 +10,13 @@ import numpy as np
 import numpy.typing as npt
 
 Array = npt.NDArray[Any]
+DTYPES = frozenset(
+    {
+        *("bool", "bfloat16", "float16", "float32", "float64", "complex64", "complex128"),
+        *(f"float8_{name}" for name in ("e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu")),
+        *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)),
+    }
+)
 
 
 @cache

@@ -2,20 +2,20 @@
 
 import mmap
 import os
-import threading
+import zipfile
 from collections.abc import Callable, Sequence
 from functools import cache
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, BinaryIO, TypeVar
 
 import iree.runtime as rt
 
 from turbine_te.errors import ArtifactError, TurbineError
-from turbine_te.runtime import machine
+from turbine_te.runtime import kinds, machine
 from turbine_te.runtime.cuda_device import cuda_device
 from turbine_te.runtime.cuda_driver import choose_gpu
 from turbine_te.runtime.devices import Device, cpu_device
-from turbine_te.runtime.loans import lend_for_life
+from turbine_te.runtime.loans import lend_for_life, new_turn_lock, stop_if_exiting
 from turbine_te.runtime.manifest import (
     MANIFEST_KEY,
     RESET_FUNCTION,
@@ -24,7 +24,8 @@ from turbine_te.runtime.manifest import (
     Manifest,
     Variant,
 )
-from turbine_te.runtime.parameters import ParameterFile, Params, open_parameters
+from turbine_te.runtime.manifest_reader import parse_manifest
+from turbine_te.runtime.parameters import Params, open_beside, open_parameters
 from turbine_te.runtime.session import NUMBERS, explained
 
 MAX_THREADS = 64  # the most workers that one IREE executor has
@@ -35,6 +36,7 @@ _ELEMENT_TYPES = {
     "float8_e4m3fnuz": "FLOAT_8_E4M3_FNUZ",
     "float8_e5m2fnuz": "FLOAT_8_E5M2_FNUZ",
     "float8_e5m2": "FLOAT_8_E5M2",
+    "float8_e8m0fnu": "FLOAT_8_E8M0_FNU",
     **{f"float{bits}": f"FLOAT_{bits}" for bits in (16, 32, 64)},
     **{f"complex{bits}": f"COMPLEX_{bits}" for bits in (64, 128)},
     **{f"{sign}int{bits}": f"INT_{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)},
@@ -50,9 +52,11 @@ class IreeSession:
         machine.check_fit(self.manifest)
 
         self._process = os.getpid()
-        self._lock = threading.Lock()
+        self._lock = new_turn_lock()
         self._device = _device(self.manifest, threads, self._process)
-        self._parameters = _open_parameters(self.manifest, path, params)
+        self._parameters = (
+            open_beside(self.manifest, path) if params is None else open_parameters(self.manifest, path, params)
+        )
         modules = [rt.create_hal_module(instance, self._device.hal), module]
         if self._parameters:
             modules.insert(0, rt.create_io_parameters_module(instance, *(file.provider() for file in self._parameters)))
@@ -65,8 +69,11 @@ class IreeSession:
         for file in self._parameters:
             file.release_repacked()
         self._save, self._restore = map(module.lookup_function, (SAVE_FUNCTION, RESTORE_FUNCTION))
-        variants = [variant for entry in self.manifest.entry_points for variant in entry.variants]
-        self._functions = {each.function: _Function(module.lookup_function(each.function), each) for each in variants}
+        self._functions: dict[str, _Function] = {}
+        for variant in self.manifest.variants:
+            if (function := module.lookup_function(variant.function)) is None:
+                raise ArtifactError(f"'{path}' lacks the function '{variant.function}', which its manifest lists")
+            self._functions[variant.function] = _Function(function, variant)
 
     @staticmethod
     def read_manifest(path: Path) -> Manifest:
@@ -93,6 +100,7 @@ class IreeSession:
             raise TurbineError("a model's threads do not survive a fork", remedy="call load in the child process")
         try:
             with self._lock, self._device.current():
+                stop_if_exiting()
                 return action(*arguments)
         except TurbineError:
             raise
@@ -145,32 +153,31 @@ def _device(manifest: Manifest, threads: int, process: int) -> Device:
 
 
 def _map_module(path: Path) -> rt.VmModule:
+    kinds.require_kind(path, kinds.MODULE)
     try:
         with path.open("rb") as file:
             memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-    except (OSError, ValueError) as error:
-        raise ArtifactError(f"cannot read the module '{path}': {error}") from error
-    try:
+            if memory[:2] == b"PK":
+                _check_code(file)
         return rt.VmModule.wrap_buffer(_instance(), memory)
-    except (RuntimeError, ValueError, IndexError) as error:
-        raise ArtifactError(f"'{path}' is damaged, or is not a module for this release of IREE: {error}") from error
+    except (OSError, EOFError, RuntimeError, ValueError, IndexError, zipfile.BadZipFile) as error:
+        raise ArtifactError(
+            f"'{path}' is cut short or damaged, or is not a module for this release of IREE: {error}"
+        ) from error
+
+
+def _check_code(file: BinaryIO) -> None:
+    """A module is a zip file, whose checksums IREE ignores. Damaged code could crash; weights are left unread."""
+    with zipfile.ZipFile(file) as members:
+        for member in members.infolist():
+            if member.compress_type != zipfile.ZIP_STORED:
+                raise ValueError("it was compressed")
+            if not member.filename.endswith(".bin"):
+                members.read(member)
 
 
 def _manifest_of(module: rt.VmModule, path: Path) -> Manifest:
     reset = module.lookup_function(RESET_FUNCTION)
     if reset is None or MANIFEST_KEY not in reset.reflection:
         raise ArtifactError(f"'{path}' has no manifest: it was not made by turbine_te.aot.export")
-    return Manifest.from_json(reset.reflection[MANIFEST_KEY])
-
-
-def _open_parameters(manifest: Manifest, module: Path, params: Params | None) -> list[ParameterFile]:
-    if params is None:
-        needed, params = [tensor for tensor in manifest.tensors if tensor.external], module.with_suffix(".irpa")
-        if not needed:
-            return []
-        if not params.exists():
-            raise ArtifactError(
-                f"'{module}' needs parameters such as '{needed[0].names[0]}', and '{params}' does not exist",
-                remedy="put that file beside the module, or pass params= an .irpa or .safetensors file",
-            )
-    return open_parameters(manifest, module, params)
+    return parse_manifest(reset.reflection[MANIFEST_KEY], path)

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import itertools
 import json
+import re
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from turbine_te.errors import ArtifactError
+from turbine_te.errors import ExportError
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
+MAX_BYTES, MAX_NESTING = 32 * 1024 * 1024, 128  # of the JSON; a tensor takes some 200 bytes, and a container two levels
 MANIFEST_KEY = "turbine_te.manifest"
 RESET_FUNCTION = "turbine_te$reset"  # every module has it, so its attributes also carry the manifest
 ADDRESS_FUNCTION = "turbine_te$address"  # of a GPU module: given 1, returns the address of its own result
@@ -18,6 +21,9 @@ PARAMETER_SCOPE = "model"
 NEXT_SUFFIX = ".next"  # names the ONNX output that holds the new value of an input
 # A failed check's message stands between these, inside whatever the engine adds to it.
 SIZE_CHECK, VALUE_CHECK, END_OF_CHECK = "[size] ", "[value] ", " [end]"
+EXPORT_ID_MARK = b"\nturbine_te.export_id="  # with the id, it ends an ONNX data file
+
+Constant = bool | int | float | str | None
 
 
 @dataclass
@@ -36,7 +42,7 @@ class Tree:
     kind: Literal["value", "constant", "tuple", "list", "dict", "namedtuple", "record"]
     children: list[Tree] = field(default_factory=list)
     keys: list[Any] = field(default_factory=list)
-    constant: Any = None
+    constant: Constant = None
     record_type: str | None = None
 
 
@@ -48,7 +54,7 @@ class Argument:
     positional: bool
     tree: Tree | None
     optional: bool = False
-    default: Any = None
+    default: Constant = None
 
 
 @dataclass
@@ -63,10 +69,10 @@ class Variant:
     mutated_inputs: list[int]
     # For ONNX: conditions on sizes with their messages, the stored tensor behind each initializer that stands for
     # one, and the state inputs whose outputs may be bound to the same memory.
-    requirements: list[Any] = field(default_factory=list)
+    requirements: list[list[Any]] = field(default_factory=list)
     tensor_names: dict[str, str] = field(default_factory=dict)
     in_place: list[str] = field(default_factory=list)
-    traces: list[Any] = field(default_factory=list)  # each traced key, with the ONNX outputs that hold its tensors
+    traces: list[list[Any]] = field(default_factory=list)  # each key, with the outputs that hold its tensors
 
 
 @dataclass
@@ -115,45 +121,33 @@ class Manifest:
     folded: list[str] = field(default_factory=list)  # external parameters that an ONNX file holds in another form
     gpu: str | None = None  # the architecture, such as sm_90, of a module that runs on CUDA
     language_model: LanguageModel | None = None
+    export_id: str | None = None  # the files that were written beside the artifact carry it too
+
+    @property
+    def variants(self) -> list[Variant]:
+        return [variant for entry in self.entry_points for variant in entry.variants]
 
     def to_json(self) -> str:
-        return json.dumps({"version": FORMAT_VERSION, **asdict(self)}, separators=(",", ":"))
+        text = json.dumps({"version": FORMAT_VERSION, **asdict(self)}, separators=(",", ":"))
+        if excess := exceeded_limit(text):
+            raise ExportError(f"the artifact could not be loaded, since its manifest {excess}")
+        return text
 
-    @staticmethod
-    def from_json(text: str) -> Manifest:
-        try:
-            fields = json.loads(text)
-            version = fields.pop("version")
-            if version <= FORMAT_VERSION:
-                entry_points = [_entry_point(**entry) for entry in fields.pop("entry_points")]
-                if fields.get("language_model"):
-                    fields["language_model"] = LanguageModel(**fields["language_model"])
-                return Manifest(entry_points, [StoredSpec(**tensor) for tensor in fields.pop("tensors")], **fields)
-        except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
-            raise ArtifactError(f"the module's manifest is damaged: {error!r}") from error
-        raise ArtifactError(
-            f"the module has format {version}, and this release reads up to {FORMAT_VERSION}",
-            remedy="upgrade turbine_te",
-        )
+
+def exceeded_limit(text: str) -> str | None:
+    if len(text) > MAX_BYTES:
+        return f"is larger than {MAX_BYTES} bytes"
+    brackets = re.sub(r'"(?:[^"\\]++|\\.)*+"?|[^][{}"]++', "", text, flags=re.DOTALL)
+    if any(depth > MAX_NESTING for depth in itertools.accumulate(1 if each in "[{" else -1 for each in brackets)):
+        return f"is nested more than {MAX_NESTING} deep"
+    return None
+
+
+def archive_path(module: Path) -> Path:
+    """Only the usual suffix is replaced, so that `model.v1` and `model.v2` do not share a file."""
+    return module.with_name(f"{module.stem if module.suffix.lower() == '.vmfb' else module.name}.irpa")
 
 
 def onnx_paths(path: Path, count: int) -> list[Path]:
     """The file of each variant of each entry point, in order."""
     return [path, *(path.with_suffix(f".{number}{path.suffix}") for number in range(1, count))]
-
-
-def _tree(children: list[Any], **fields: Any) -> Tree:
-    return Tree(children=[_tree(**child) for child in children], **fields)
-
-
-def _argument(tree: Any, **fields: Any) -> Argument:
-    return Argument(tree=tree and _tree(**tree), **fields)
-
-
-def _variant(inputs: list[Any], outputs: list[Any], result: Any, **fields: Any) -> Variant:
-    taken, given = ([ValueSpec(**spec) for spec in specs] for specs in (inputs, outputs))
-    return Variant(inputs=taken, outputs=given, result=_tree(**result), **fields)
-
-
-def _entry_point(name: str, arguments: list[Any], variants: list[Any]) -> EntryPoint:
-    return EntryPoint(name, [_argument(**fields) for fields in arguments], [_variant(**fields) for fields in variants])

@@ -11,6 +11,7 @@ import numpy as np
 
 from turbine_te.errors import ArtifactError, InputError, UsageError
 from turbine_te.runtime import arrays, machine, structure
+from turbine_te.runtime.files import finish_replacing
 from turbine_te.runtime.inputs import check_mutable, inputs_of
 from turbine_te.runtime.iree_session import MAX_THREADS, IreeSession
 from turbine_te.runtime.manifest import EntryPoint, Manifest, Variant
@@ -49,6 +50,7 @@ def read_manifest(path: _File) -> Manifest:
 
 
 def _engine(path: Path) -> "type[IreeSession | OnnxSession]":
+    finish_replacing(path)
     if path.suffix.lower() != ".onnx":
         return IreeSession
     try:

@@ -1,41 +1,49 @@
 """Runs the files of an ONNX export on onnxruntime, and carries their state from call to call."""
 
 import ctypes
+import os
 import sys
-import threading
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import onnx
-import onnxruntime as ort
 from onnx import helper, numpy_helper
 
 from turbine_te.errors import ArtifactError, UsageError
+from turbine_te.runtime import onnx_files
 from turbine_te.runtime.arrays import Array, numpy_dtype
-from turbine_te.runtime.manifest import MANIFEST_KEY, NEXT_SUFFIX, Manifest, Variant, onnx_paths
+from turbine_te.runtime.loans import keep_past_the_end, new_turn_lock, stop_if_exiting
+from turbine_te.runtime.manifest import NEXT_SUFFIX, Manifest, Variant, onnx_paths
 from turbine_te.runtime.parameters import Params, open_parameters
 from turbine_te.runtime.requirements import check_sizes
 from turbine_te.runtime.session import NUMBERS, explained
+
+# Its telemetry would report users' models, and has a thread for which a forked child waits for ever at exit.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+import onnxruntime as ort
 
 _FATAL_ONLY = 4  # errors are raised, so they need not be logged too
 
 
 class OnnxSession:
     def __init__(self, path: Path, params: Params | None, threads: int) -> None:
-        first = _read(path)
-        self.manifest = _manifest_of(first, path)
-        self._lock = threading.Lock()
+        first = onnx_files.read_model(path)
+        self.manifest = onnx_files.manifest_of(first, path)
+        self._lock = new_turn_lock()
+        keep_past_the_end(self)
         self._replaced = _read_parameters(self.manifest, path, params)
         self._kept_alive: list[Any] = []
         self._initial: dict[str, Array] = {}
         self._mutable = {tensor.key for tensor in self.manifest.tensors if tensor.mutable}
-        variants = [variant for entry in self.manifest.entry_points for variant in entry.variants]
-        self._sessions = {
-            variant.function: self._open(each, first if each == path else _read(each), variant, threads)
-            for variant, each in zip(variants, onnx_paths(path, len(variants)), strict=True)
-        }
+        if not (variants := self.manifest.variants):
+            raise ArtifactError(f"the manifest of '{path}' lists no function")
+        self._sessions: dict[str, ort.InferenceSession] = {}
+        for variant, each in zip(variants, onnx_paths(path, len(variants)), strict=True):
+            model = first if each == path else onnx_files.read_model(each)
+            onnx_files.check_belongs(model, each, variant, self.manifest, self._replaced.keys())
+            self._sessions[variant.function] = self._open(each, model, variant, threads)
         self._outputs = {
             name: [each.name for each in session.get_outputs()] for name, session in self._sessions.items()
         }
@@ -47,7 +55,7 @@ class OnnxSession:
 
     @staticmethod
     def read_manifest(path: Path) -> Manifest:
-        return _manifest_of(_read(path), path)
+        return onnx_files.manifest_of(onnx_files.read_model(path), path)
 
     def reset(self) -> None:
         with self._lock:
@@ -70,6 +78,7 @@ class OnnxSession:
             for spec, value in zip(variant.inputs, values, strict=True)
         ]
         with self._lock:
+            stop_if_exiting()
             for spec, array in zip(variant.inputs, inputs, strict=True):
                 binding.bind_input(spec.name, *_place(array))
             for name, key in state.items():
@@ -122,20 +131,6 @@ class OnnxSession:
             return ort.InferenceSession(path, options, providers=["CPUExecutionProvider"])
         except Exception as error:
             raise ArtifactError(f"onnxruntime cannot load '{path}': {error}") from error
-
-
-def _read(path: Path) -> onnx.ModelProto:
-    try:
-        return onnx.load(path, format="protobuf", load_external_data=False)
-    except Exception as error:  # from the file system or from protobuf
-        raise ArtifactError(f"cannot read the model '{path}': {error}") from error
-
-
-def _manifest_of(model: onnx.ModelProto, path: Path) -> Manifest:
-    text = next((entry.value for entry in model.metadata_props if entry.key == MANIFEST_KEY), None)
-    if text is None:
-        raise ArtifactError(f"'{path}' has no manifest: it was not made by save_onnx")
-    return Manifest.from_json(text)
 
 
 def _read_parameters(manifest: Manifest, path: Path, params: Params | None) -> dict[str, Array]:

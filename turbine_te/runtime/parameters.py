@@ -14,8 +14,9 @@ import numpy as np
 import safetensors
 
 from turbine_te.errors import ArtifactError, UsageError
+from turbine_te.runtime import kinds
 from turbine_te.runtime.arrays import Array, as_bytes, numpy_dtype
-from turbine_te.runtime.manifest import Manifest, StoredSpec
+from turbine_te.runtime.manifest import Manifest, StoredSpec, archive_path
 
 # An archive knows only byte lengths. Types and shapes go in each entry's metadata, as iree-turbine spells them.
 _METADATA_PREFIX = "PYTORCH:"
@@ -29,22 +30,54 @@ _SAFETENSORS_DTYPES = {
     **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
     **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
 }
+_KINDS = {".irpa": kinds.ARCHIVE, ".safetensors": kinds.SAFETENSORS}
 _PROBLEMS_SHOWN = 8
 
 
 Params = Path | Mapping[str, Path]  # one file, or one for each scope
 
 
-def add_array(index: rt.ParameterIndex, name: str, array: Array) -> None:
-    description = json.dumps({"type": "Tensor", "dtype": array.dtype.name, "shape": array.shape})
-    index.add_buffer(name, as_bytes(np.ascontiguousarray(array)), metadata=_METADATA_PREFIX + description)
+def add_array(index: rt.ParameterIndex, name: str, array: Array, export_id: str | None = None) -> None:
+    description = {"type": "Tensor", "dtype": array.dtype.name, "shape": array.shape}
+    # Each entry has the id, since one of its own would be a tensor that the model lacks.
+    metadata = json.dumps(description | ({"export_id": export_id} if export_id else {}))
+    index.add_buffer(name, as_bytes(np.ascontiguousarray(array)), metadata=_METADATA_PREFIX + metadata)
 
 
-def write_archive(path: Path, tensors: Mapping[str, Array]) -> None:
+def write_archive(path: Path, tensors: Mapping[str, Array], export_id: str | None = None) -> None:
     index = rt.ParameterIndex()
     for name, array in tensors.items():
-        add_array(index, name, array)
-    index.create_archive_file(str(path))
+        add_array(index, name, array, export_id)
+    save_index(index, path)
+
+
+def save_index(index: rt.ParameterIndex, path: Path) -> None:
+    try:
+        index.create_archive_file(str(path))
+    except (RuntimeError, ValueError, LookupError) as error:
+        raise OSError(str(error)) from error
+
+
+def open_beside(manifest: Manifest, module: Path) -> "list[ParameterFile]":
+    """The parameters that were written with the module."""
+    needed = [tensor for tensor in manifest.tensors if tensor.external]
+    if not needed:
+        return []
+    # Before exports had ids, any suffix was replaced.
+    path = archive_path(module) if manifest.export_id else module.with_suffix(".irpa")
+    if not path.exists():
+        raise ArtifactError(
+            f"'{module}' needs parameters such as '{needed[0].names[0]}', and '{path}' does not exist",
+            remedy="put that file beside the module, or pass params= an .irpa or .safetensors file",
+        )
+    files = open_parameters(manifest, module, path)
+    for file in files:
+        if file.export_ids != {manifest.export_id}:
+            raise ArtifactError(
+                f"'{path}' is not from the same export as '{module}'",
+                remedy="put the module's own file beside it, or pass this one as params= to run with its weights",
+            )
+    return files
 
 
 def open_parameters(manifest: Manifest, module: Path, params: Params) -> "list[ParameterFile]":
@@ -75,14 +108,14 @@ class Entry:
     stored: rt.ParameterIndexEntry
     dtype: str | None = None
     shape: list[int] | None = None
+    export_id: str | None = None
 
 
 class ParameterFile:
     """A mapped file, checked against the tensors that a module needs of one scope."""
 
     def __init__(self, path: Path, needed: Sequence[StoredSpec]) -> None:
-        if path.suffix not in (".irpa", ".safetensors"):
-            raise ArtifactError(f"the parameter file '{path}' must be an .irpa or a .safetensors file")
+        self.export_ids: set[str | None] = set()
         self._index = rt.ParameterIndex()
         self._found: list[tuple[StoredSpec, rt.ParameterIndexEntry]] = []
         entries = self._read_entries(path)
@@ -92,7 +125,8 @@ class ParameterFile:
             if problem := _mismatch(spec, found):
                 problems.append(problem)
             else:
-                self._add(spec, next(iter(found.values())).stored)
+                self._add(spec, (entry := next(iter(found.values()))).stored)
+                self.export_ids.add(entry.export_id)
         if problems:
             more = [f"and {len(problems) - _PROBLEMS_SHOWN} more"] if len(problems) > _PROBLEMS_SHOWN else []
             lines = [f"the parameter file '{path}' does not fit the module:", *problems[:_PROBLEMS_SHOWN], *more]
@@ -125,11 +159,15 @@ class ParameterFile:
         self._index.add_from_file_handle(spec.names[0], handle, entry.length, offset=offset)
 
     def _read_entries(self, path: Path) -> dict[str, Entry]:
+        suffix = path.suffix.lower()
+        kinds.require_kind(path, _KINDS.get(suffix, "an .irpa or a .safetensors file"))
+        if suffix not in _KINDS:
+            raise ArtifactError(f"the parameter file '{path}' must be an .irpa or a .safetensors file")
         self._file_index = index = rt.ParameterIndex()
         try:
             # IREE must own the mapping: its workers would release a Python one without holding the GIL.
-            index.load(str(path), mmap=True)
-            if path.suffix == ".irpa":
+            index.load(str(path), format=suffix[1:], mmap=True)
+            if suffix == ".irpa":
                 return {name: describe_entry(entry) for name, entry in index.items()}
             with safetensors.safe_open(path, "numpy") as file:
                 slices = [(name, entry, file.get_slice(name)) for name, entry in index.items()]
@@ -138,7 +176,7 @@ class ParameterFile:
                     for name, entry, view in slices
                 }
         except (ValueError, RuntimeError, LookupError, TypeError, safetensors.SafetensorError) as error:
-            raise ArtifactError(f"'{path}' cannot be read as a {path.suffix} file: {error}") from error
+            raise ArtifactError(f"'{path}' is cut short or damaged, or is not {_KINDS[suffix]}: {error}") from error
 
 
 def entry_bytes(entry: rt.ParameterIndexEntry) -> Array:
@@ -151,7 +189,10 @@ def describe_entry(entry: rt.ParameterIndexEntry) -> Entry:
     if not metadata.startswith(_METADATA_PREFIX):
         return Entry(entry)
     description = json.loads(metadata.removeprefix(_METADATA_PREFIX))
-    return Entry(entry, description["dtype"], description["shape"])
+    match description:
+        case {"dtype": str(dtype), "shape": list(shape)}:
+            return Entry(entry, dtype, shape, str(description.get("export_id", "")) or None)
+    raise ValueError(f"'{entry.key}' has no valid type and shape")
 
 
 def _mismatch(spec: StoredSpec, found: Mapping[str, Entry]) -> str | None:

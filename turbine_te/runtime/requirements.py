@@ -5,7 +5,7 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from turbine_te.runtime.manifest import Variant
+from turbine_te.runtime.manifest import ValueSpec, Variant
 from turbine_te.runtime.session import SizeError
 
 # A formula is a number, ["size", input, axis], or one of these names followed by its operands.
@@ -29,6 +29,16 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
 }
 
 
+def is_formula(formula: Any, inputs: Sequence[ValueSpec]) -> bool:
+    match formula:
+        case ["size", int(index), axis] if 0 <= index < len(inputs):
+            shape = inputs[index].shape
+            return axis is None if shape is None else type(axis) is int and 0 <= axis < len(shape)
+        case [str(name), *operands]:
+            return name in OPERATIONS and all(is_formula(each, inputs) for each in operands)
+    return type(formula) is int
+
+
 def check_sizes(variant: Variant, values: Sequence[Any]) -> None:
     def evaluate(formula: Any) -> Any:
         if not isinstance(formula, list):
@@ -40,5 +50,9 @@ def check_sizes(variant: Variant, values: Sequence[Any]) -> None:
         return OPERATIONS[name](*map(evaluate, operands))
 
     for condition, message in variant.requirements:
-        if not evaluate(condition):
+        try:
+            holds = evaluate(condition)
+        except (ArithmeticError, TypeError):  # as for a divisor of zero
+            holds = False
+        if not holds:
             raise SizeError(message)

@@ -5,7 +5,9 @@ import inspect
 import sys
 from collections import namedtuple
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from functools import cache
+from keyword import iskeyword
 from typing import Any
 
 from turbine_te.errors import InputError
@@ -39,9 +41,19 @@ def child_path(tree: Tree, path: str, index: int) -> str:
     return f"{path}.{key}" if tree.kind in ("record", "namedtuple") else f"{path}[{key!r}]"
 
 
+def paths(tree: Tree, path: str, *, constants: bool = True) -> Iterator[str]:
+    if tree.kind == "value" or (constants and tree.kind == "constant"):
+        yield path
+    for index, child in enumerate(tree.children):
+        yield from paths(child, child_path(tree, path, index), constants=constants)
+
+
 def python_signature(arguments: Sequence[Argument]) -> inspect.Signature:
+    named = [argument for argument in arguments if argument.name.isidentifier() and not iskeyword(argument.name)]
     parameters, optional_from_here = [], True
-    for argument in reversed(arguments):
+    if len(named) < len(arguments):  # only `**` can pass the others
+        parameters.append(inspect.Parameter("_others_", inspect.Parameter.VAR_KEYWORD))
+    for argument in reversed(named):
         optional = argument.optional and (optional_from_here or not argument.positional)
         optional_from_here = optional if argument.positional else True
         kind = inspect.Parameter.POSITIONAL_OR_KEYWORD if argument.positional else inspect.Parameter.KEYWORD_ONLY
@@ -93,17 +105,29 @@ def unflatten(tree: Tree, values: Iterator[Any], *, with_classes: bool) -> Any:
 
 
 def _rebuild(tree: Tree, fields: dict[str, Any], *, with_classes: bool) -> Any:
-    # An artifact never causes an import, and names only classes that merely hold fields.
     module, _, name = (tree.record_type or "").partition(":")
-    record_class: Any = vars(sys.modules[module]).get(name) if with_classes and module in sys.modules else None
-    if hasattr(record_class, "__dataclass_fields__") or hasattr(record_class, "_fields"):
-        return record_class(**fields)
+    record_class: Any = vars(sys.modules[module]).get(name) if with_classes and sys.modules.get(module) else None
+    if _merely_holds_fields(record_class):
+        with suppress(TypeError):  # it has other fields now than at export
+            return record_class(**fields)
     return _named_tuple(name, tuple(fields))(*fields.values()) if tree.kind == "namedtuple" else Record(fields)
+
+
+def _merely_holds_fields(kind: Any) -> bool:
+    """An artifact never causes an import, and cannot have just any class run its code on values of its choice."""
+    if not isinstance(kind, type):
+        return False
+    if issubclass(kind, tuple):
+        return hasattr(kind, "_fields")
+    options = vars(kind).get("__dataclass_params__")
+    is_plain = options is not None and options.init and not hasattr(kind, "__post_init__")
+    is_registered = kind in sys.modules["torch"].utils._pytree.SUPPORTED_NODES  # as a container that models return
+    return is_plain or (is_registered and hasattr(kind, "__dataclass_fields__"))
 
 
 @cache
 def _named_tuple(name: str, fields: tuple[str, ...]) -> Any:
-    return namedtuple(name, fields, rename=True)
+    return namedtuple(name if name.isidentifier() and not iskeyword(name) else "Result", fields, rename=True)
 
 
 def _refuse_unknown(arguments: Sequence[Argument], kwargs: Mapping[str, Any]) -> None:
@@ -133,7 +157,7 @@ def _flatten(tree: Tree, value: Any, path: str, values: dict[str, Any]) -> None:
     else:
         fields = value if isinstance(value, Mapping) else {}
         if tree.kind == "record" and not fields:
-            fields = {key: getattr(value, key) for key in tree.keys if hasattr(value, key)}
+            fields = {key: getattr(value, key) for key in tree.keys if hasattr(value, str(key))}
         if set(fields) != set(tree.keys):
             shown = f"{list(fields)}" if fields else f"a {type(value).__name__}"
             raise InputError(f"argument '{path}' must have the keys {tree.keys}, but got {shown}")

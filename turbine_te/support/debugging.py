@@ -8,6 +8,8 @@ from urllib.parse import quote
 
 import numpy as np
 
+from turbine_te.runtime.files import replacing
+
 
 @dataclass
 class Flags:
@@ -22,7 +24,8 @@ def trace_tensor_to_npy(key: str, tensor: Any) -> None:
     if flags.runtime_trace_dir is not None:
         is_foreign = tensor.is_floating_point() and tensor.itemsize < 4 and not str(tensor.dtype).endswith(".float16")
         path = Path(flags.runtime_trace_dir, f"{quote(key, safe=' ')}.npy")
-        np.save(path, (tensor.float() if is_foreign else tensor).numpy(force=True))
+        with replacing(path) as scratch:
+            np.save(scratch, (tensor.float() if is_foreign else tensor).numpy(force=True))
 
 
 trace_tensor_callback: Callable[[str, Any], None] = trace_tensor_to_npy  # assign another to replace it

@@ -1,8 +1,9 @@
 """Lowers a `Program` and writes its ONNX files."""
 
-from contextlib import ExitStack
+import hashlib
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import onnx_ir as ir
 import torch
@@ -21,13 +22,14 @@ from turbine_te.dynamo.passes.simplify import simplify
 from turbine_te.dynamo.program import Function, Program
 from turbine_te.dynamo.rewrite import apply_rules
 from turbine_te.dynamo.tensors import TensorTable
-from turbine_te.errors import ExportError, UsageError
+from turbine_te.errors import ArtifactError, ExportError, UsageError
 from turbine_te.ops.cache import ATTEND_TO_CACHE
 from turbine_te.ops.registry import BODIES
 from turbine_te.recipe import FP8_DTYPES
 from turbine_te.runtime import arrays
 from turbine_te.runtime.files import replacing
-from turbine_te.runtime.manifest import MANIFEST_KEY, onnx_paths
+from turbine_te.runtime.manifest import EXPORT_ID_MARK, MANIFEST_KEY, onnx_paths
+from turbine_te.runtime.onnx_files import holds_further_function
 
 # The opsets that each runtime's spelling is valid in, and the default.
 _OPSETS = {"onnxruntime": (range(19, 25), 24), "tensorrt": (range(21, 25), 21)}
@@ -56,25 +58,26 @@ def save_onnx(program: Program, path: Path, runtime: str, opset: int | None) -> 
     manifest = describe(program)
     manifest.embedded_bytes = embedded_bytes(program)
     manifest.runtime, manifest.folded = runtime, folded
-    variants = [variant for entry in manifest.entry_points for variant in entry.variants]
-    paths = onnx_paths(path, len(variants))
+    paths = onnx_paths(path, len(manifest.variants))
     size = sum(program.tensors[key].value.nbytes for key in program.keys_read())
-    data_path = path.with_name(f"{path.name}.data")
-    # No file replaces an earlier one until all are complete.
-    with ExitStack() as files:
-        scratches = [files.enter_context(replacing(each)) for each in paths]
-        data = None
-        is_external = program.tensors.external or any(map(program.tensors.is_external, program.tensors))
-        if size and (is_external or len(paths) > 1 or size > EMBEDDED_LIMIT):
-            data = files.enter_context(files.enter_context(replacing(data_path)).open("wb"))
-        store, models = _Store(program.tensors, data, data_path.name), []
-        for function, variant in zip(program.variants, variants, strict=True):
-            variant.requirements = portable_requirements(function)
-            builder = GraphBuilder(function, program.tensors, store.content, opset, for_tensorrt=runtime == "tensorrt")
-            models.append(builder.build(variant))
-        for model, scratch in zip(models, scratches, strict=True):
+    is_external = program.tensors.external or any(map(program.tensors.is_external, program.tensors))
+    has_data = size > 0 and (is_external or len(paths) > 1 or size > EMBEDDED_LIMIT)
+    store, models = _Store(program.tensors, f"{path.name}.data" if has_data else None), []
+    for function, variant in zip(program.variants, manifest.variants, strict=True):
+        variant.requirements = portable_requirements(function)
+        builder = GraphBuilder(function, program.tensors, store.content, opset, for_tensorrt=runtime == "tensorrt")
+        models.append(builder.build(variant))
+    with replacing(path) as scratch:
+        if taken := [each for each in paths[1:] if each.exists() and not holds_further_function(each)]:
+            raise ArtifactError(
+                f"'{path}' needs the name '{taken[0]}' for one of its functions, and another file has it",
+                remedy="move that file, or choose another name",
+            )
+        if has_data or len(paths) > 1:
+            manifest.export_id = store.write(scratch.parent, models)
+        for model, each in zip(models, paths, strict=True):
             model.metadata_props[MANIFEST_KEY] = manifest.to_json()
-            serialize.save(model, scratch)
+            serialize.save(model, scratch.with_name(each.name))
 
 
 def _lower(program: Program, opset: int, *, for_tensorrt: bool) -> tuple[Program, list[str]]:
@@ -104,21 +107,33 @@ def _mark_codes_and_scales(function: Function) -> None:
 
 
 class _Store:
-    """Hands out tensors, from memory or from a data file in which each is written once."""
+    """Hands out tensors, from memory or from a data file in which each stands once."""
 
-    def __init__(self, tensors: TensorTable, file: BinaryIO | None, location: str) -> None:
-        self._tensors, self._file, self._location = tensors, file, location
+    def __init__(self, tensors: TensorTable, location: str | None) -> None:
+        self._tensors, self._location = tensors, location
         self._offsets: dict[str, int] = {}
+        self._end = 0
 
     def content(self, key: str, shape: Any) -> ir.TensorProtocol:
         value: torch.Tensor = self._tensors[key].value
         dtype, is_small = onnx_dtype(value.dtype), value.nbytes < _SMALLEST_EXTERNAL_CONSTANT
-        if self._file is None or not value.nbytes or (is_small and not self._tensors.is_external(key)):
+        if self._location is None or not value.nbytes or (is_small and not self._tensors.is_external(key)):
             return ir.Tensor(arrays.from_torch(self._tensors[key].content()).reshape(shape), dtype)
         if key not in self._offsets:
-            self._file.write(bytes(-self._file.tell() % _ALIGNMENT))
-            self._offsets[key] = self._file.tell()
-            self._file.write(arrays.as_bytes(arrays.from_torch(self._tensors[key].content())).data)
+            self._offsets[key] = self._end + -self._end % _ALIGNMENT
+            self._end = self._offsets[key] + value.nbytes
         return ir.ExternalTensor(
             self._location, self._offsets[key], value.nbytes, dtype, shape=ir.Shape(shape), name=key
         )
+
+    def write(self, folder: Path, models: Sequence[ir.Model]) -> str:
+        """Returns the export's id: a digest of its graphs and its data. The data file ends with it."""
+        digest = hashlib.sha256(b"".join(ir.to_proto(model).SerializeToString() for model in models))
+        if self._location is None:
+            return digest.hexdigest()
+        with (folder / self._location).open("wb") as file:
+            for key, offset in self._offsets.items():
+                digest.update(content := arrays.as_bytes(arrays.from_torch(self._tensors[key].content())).data)
+                file.writelines([bytes(offset - file.tell()), content])
+            file.write(EXPORT_ID_MARK + digest.hexdigest().encode())
+        return digest.hexdigest()
