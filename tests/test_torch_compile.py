@@ -141,7 +141,8 @@ def test_a_weight_that_keeps_changing_or_has_a_numpy_view_becomes_an_input(loads
         view[0] += 1
 
 
-def test_training_follows_eager_through_dropout_and_attention():
+@pytest.mark.parametrize("lengths", [(5, 5, 5), pytest.param((5, 7, 6), marks=pytest.mark.slow)])
+def test_training_follows_eager_through_dropout_and_attention(lengths):
     def forward(self, x):
         heads = self.project(self.norm(x)).unflatten(-1, (2, 4)).transpose(1, 2)
         values = functional.dropout(heads, 0.25)
@@ -149,8 +150,8 @@ def test_training_follows_eager_through_dropout_and_attention():
 
     model = Call(forward, norm=nn.LayerNorm(8), project=nn.Linear(8, 8))
     twin = copy.deepcopy(model)
-    run = compiled(twin, dynamic=True, fullgraph=True)
-    for step, length in enumerate((5, 7, 6)):
+    run = compiled(twin, dynamic=len(set(lengths)) > 1, fullgraph=True)
+    for step, length in enumerate(lengths):
         x, found = torch.randn(3, length, 8), []
         for call, owner in ((run, twin), (model, model)):
             torch.manual_seed(step)
@@ -171,6 +172,15 @@ def test_the_fast_paths_of_torch_s_attention_layers():
     parts = {"early": layer(), "late": layer(activation="gelu", norm_first=True)}
     model = randomized(Call(forward, attention=nn.MultiheadAttention(8, 2, batch_first=True), **parts))
     assert_same(compiled(model), model, torch.randn(3, 4, 8), torch.arange(4) > torch.arange(3)[:, None])
+
+
+def test_sizes_that_an_artifact_refuses_get_another(loads, monkeypatch):
+    monkeypatch.setattr(building, "_dynamic_shape", lambda value, axes: None)
+    monkeypatch.setattr(building, "cached_path", lambda *key: None)
+    run = compiled(lambda x: x * 2, dynamic=True)
+    for size in (3, 4, 4, 3):
+        assert run(torch.ones(size)).tolist() == [2] * size
+    assert len(loads) == 2
 
 
 def test_fp8_layers_run_on_the_kernel(loads):
