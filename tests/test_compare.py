@@ -111,6 +111,14 @@ def test_another_shape_or_type_fails(actual):
     assert not difference("", actual, torch.ones(2), None, 0.5, 0.5).passed
 
 
+def test_a_model_with_control_flow_is_compared(build_onnx):
+    model, x = Call(lambda x: torch.cond(x.sum() > 0, lambda x: x.sin(), lambda x: x.cos(), (x,))), torch.ones(3)
+    run = build_onnx(model, x)
+    assert tte.compare(model, run, args=(-x,)).passed
+    with pytest.raises(MismatchError):
+        tte.compare(Call(torch.sin), run, args=(-x,))
+
+
 def test_a_failing_model_is_left_as_it_was(build_onnx):
     def forward(self, x):
         self.total.add_(1)

@@ -55,14 +55,14 @@ def compare(
 
     layers = examine_layers(model, reference, args, kwargs) if by_layer else None
     with preserved(run):
-        result = _measure(model, run if function is None else run[function], args, kwargs, reference, tolerance)
+        result = measure(model, run if function is None else run[function], args, kwargs, reference, tolerance)
     result.by_layer = layers
     if result.passed:
         return result
     message = f"the artifact and the model disagree:\n{result}"
     if locate and isinstance(model, nn.Module):
         exposed, exact = Exposed(model), Exposed(reference) if isinstance(reference, nn.Module) else None
-        inside = _measure(exposed, compiled_like(run.manifest, exposed, args, kwargs), args, kwargs, exact, tolerance)
+        inside = measure(exposed, compiled_like(run.manifest, exposed, args, kwargs), args, kwargs, exact, tolerance)
         failed = (re.fullmatch(r"output\[.(.*?)'*.\]\[\d+\]", each.name) for each in inside.outputs if not each.passed)
         result.diverges_at = next((found[1] or type(model).__name__ for found in failed if found), None)
         message += (
@@ -73,7 +73,7 @@ def compare(
     raise MismatchError(message, result)
 
 
-def _measure(
+def measure(
     model: Callable[..., Any],
     run: Callable[..., Any],
     args: Any,
@@ -81,6 +81,7 @@ def _measure(
     reference: Callable[..., Any] | None,
     tolerance: float | None,
 ) -> Comparison:
+    """`run` may be any function around an artifact."""
     with torch.no_grad():
         actual = outcome_of(run, args, kwargs)
     expected = run_eagerly(model, args, kwargs)

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch._ops import HigherOrderOperator
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -60,6 +61,8 @@ def run_eagerly(model: Callable[..., Any], args: Any, kwargs: Any) -> Outcome:
 class _Watcher(TorchDispatchMode):
     """Notes the types that ops compute in, and what the memory that they write to held before."""
 
+    supports_higher_order_operators = True
+
     def __init__(self) -> None:
         super().__init__()
         self.dtypes: set[torch.dtype] = set()
@@ -76,6 +79,10 @@ class _Watcher(TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if isinstance(op, HigherOrderOperator):  # control flow, whose bodies write to nothing
+            result = op(*args, **kwargs)
+            self.dtypes.update(each.dtype for each in _tensors(result))
+            return result
         for place, argument in enumerate(op._schema.arguments):
             # Norms write to their statistics without saying so.
             if (argument.alias_info and argument.alias_info.is_write) or argument.name.startswith("running_"):
