@@ -1,0 +1,5 @@
+import sys
+
+from turbine_te.cli import main
+
+sys.exit(main())
