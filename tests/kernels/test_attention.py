@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from torch.export import Dim
 from torch.nn.functional import scaled_dot_product_attention as attention
 
-from tests.support import TARGETS, Call
+from tests.support import TARGETS, Call, relative_error
 from turbine_te.ops.cache import attend_to_cache
 
 
@@ -96,3 +96,33 @@ def test_attention_to_a_cache(build, target, depth, window, cap, dtype):
                 (behind < 0) | (behind >= (window or 300)), -torch.inf
             )
             torch.testing.assert_close(actual, (scores.softmax(-1) @ v).transpose(1, 2).to(dtype))
+
+
+def test_bfloat16_is_as_accurate_as_torch(build):
+    def cases(query, key, value, mask):
+        repeated = [each[:, :, None].expand(-1, -1, 2, -1, -1).flatten(1, 2) for each in (key, value)]
+        return attention(query, *repeated, mask), attention(query, key, value, is_causal=True, enable_gqa=True)
+
+    def example(*sizes):
+        *tensors, mask = inputs(*sizes)
+        return *(each.bfloat16() for each in tensors), mask
+
+    queries, keys = Dim("queries"), Dim("keys")
+    shapes = ({2: queries}, {2: keys}, {2: keys}, {2: queries, 3: keys})
+    run = build(Call(cases), *example(2, 3, 4), dynamic_shapes=(shapes,))
+    for sizes in [(2, 7, 3), (2, 33, 129), (2, 140, 270)]:
+        *tensors, mask = given = example(*sizes)
+        exact = cases(*(each.double() for each in tensors), mask)
+        for actual, eager, expected in zip(run(*given), cases(*given), exact, strict=True):
+            assert (actual - expected).abs().max() <= tensors[2].abs().max() * 2**-7
+            assert relative_error(actual, expected) < 1.5 * relative_error(eager, expected)
+
+
+def test_hidden_keys_at_the_end_matter_only_if_they_are_not_finite(build):
+    query, key, value = torch.randn(3, 4, 2, 70, 8)
+    mask = (torch.arange(70) < torch.tensor([70, 50, 9, 0])[:, None])[:, None, None] & torch.ones(70, 70).tril().bool()
+    run = build(Call(attention), query, key, value, mask)
+    torch.testing.assert_close(run(query, key, value, mask), attention(query, key, value, mask))
+    key[1, 0, 60, 7], value[2, 1, 69, 3] = torch.nan, torch.inf
+    actual = run(query, key, value, mask)
+    assert actual[1, 0].isnan().all() and actual[2, 1, :, 3].isnan().all() and actual.isnan().sum() == 70 * 9

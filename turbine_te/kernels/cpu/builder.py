@@ -13,7 +13,7 @@ from typing import TypeAlias, Union
 
 from turbine_te.kernels.cpu.isa import Isa
 
-_BITS = {"i1": 1, "i8": 8, "i16": 16, "i32": 32, "index": 64, "f16": 16, "bf16": 16, "f32": 32}
+_BITS = {"i1": 1, "i8": 8, "i16": 16, "i32": 32, "i64": 64, "index": 64, "f16": 16, "bf16": 16, "f32": 32}
 # Generators unroll what gains from it; LLVM's own unrolling only spills registers and slows the compilation.
 _KEEP_ROLLED = "{loop_annotation = #llvm.loop_annotation<unroll = <disable = true>, vectorize = <disable = true>>}"
 
@@ -79,6 +79,7 @@ class Value:
     __or__ = _arithmetic("ori")
     __lshift__ = _arithmetic("shli")
     __rshift__ = _arithmetic("shrsi")
+    shift_in_zeros = _arithmetic("shrui")
     __lt__ = _comparison("slt", "olt")
     __le__ = _comparison("sle", "ole")
     __gt__ = _comparison("sgt", "ogt")
@@ -138,6 +139,10 @@ class Value:
     def split(self, lanes: int) -> list[Value]:
         return [self.shuffle(self, range(first, first + lanes)) for first in range(0, self.type.lanes, lanes)]
 
+    def all(self) -> Value:
+        """Whether every lane is true."""
+        return self.builder.define(f"vector.reduction <and>, {self} : {self.type} into i1", Type("i1"))
+
     def reduce(self, combine: Callable[[Value, Value], Value]) -> Value:
         """Combines the lanes pairwise; every lane of the result holds the total."""
         value, lanes = self, self.type.lanes
@@ -167,7 +172,9 @@ class Buffer:
 
     def store(self, offset: Index, value: Value, count: Index | None = None) -> None:
         b, place = self.builder, self._at(offset)
-        if count is None:
+        if not value.type.lanes:
+            b.emit(f"memref.store {value}, {place} : {self.memref}")
+        elif count is None:
             b.emit(f"vector.store {value}, {place} : {self.memref}, {value.type}")
         else:
             mask = b.mask(count, value.type.lanes)
@@ -179,6 +186,19 @@ class Buffer:
 
     def _at(self, offset: Index) -> str:
         return f"{self.name}[{self.builder.index(offset)}]"
+
+
+class IndexTable:
+    """Indices on the stack. IREE's compiler crashes on memory of their own type."""
+
+    def __init__(self, b: Builder, length: int) -> None:
+        self._memory = b.scratch("i64", length)
+
+    def load(self, place: Index) -> Value:
+        return self._memory.load(place).convert("index_cast", "index")
+
+    def store(self, place: Index, value: Value) -> None:
+        self._memory.store(place, value.convert("index_cast", "i64"))
 
 
 class Builder:
@@ -303,6 +323,11 @@ def minimum(left: Index, right: Index) -> Index:
     if isinstance(left, Value):
         return left.at_most(right)
     return right.at_most(left) if isinstance(right, Value) else min(left, right)
+
+
+def registers(length: int, lanes: int) -> list[tuple[int, int | None]]:
+    """Where each register of a row starts, and how many lanes it has if not all."""
+    return [(column, length - column if column + lanes > length else None) for column in range(0, length, lanes)]
 
 
 def _literal(number: float, type: Type) -> str:

@@ -8,16 +8,18 @@ from typing import Any, ClassVar
 import torch
 
 from turbine_te.kernels.cpu import formats
-from turbine_te.kernels.cpu.builder import Builder, Index, Value, minimum
+from turbine_te.kernels.cpu.builder import Builder, Index, Value, minimum, registers
 from turbine_te.kernels.cpu.functions import capped, exp_of_negative
 from turbine_te.kernels.cpu.kernel import CpuKernel
+from turbine_te.kernels.cpu.rotary import rotated
 
 _AHEAD = 2  # blocks of keys
 
 
 @dataclass(frozen=True)
 class Decoding(CpuKernel):
-    """Operands: the float32 query of `[head, depth]`, then keys and values of `[position, head, depth]` in `dtype`.
+    """Operands: the query of `[head, depth]`; if it `writes`, the last position's key and value; if it `rotates`,
+    float32 cosines and sines for the query and that key; keys and values of `[position, head, depth]`.
 
     Its size is the number of keys. A workgroup owns one head of the query.
     """
@@ -27,24 +29,33 @@ class Decoding(CpuKernel):
     key_heads: int
     depth: int
     value_depth: int
+    capacity: int
+    query_dtype: torch.dtype
     dtype: torch.dtype
     scale: float
     window: int
     soft_cap: float
+    writes: bool
+    rotates: bool
+
+    @property
+    def overwritten_operands(self) -> int:
+        return 2 * self.writes
 
     def workgroups(self, *sizes: Any) -> Any:
         return self.heads
 
     def emit(self, b: Builder) -> None:
-        lanes, length, head = b.isa.lanes, b.size(None), b.workgroup()
-        query = b.buffer("f32", self.heads * self.depth)
-        keys, values = (
-            b.buffer(formats.STORAGE[self.dtype], length * (self.key_heads * depth))
-            for depth in (self.depth, self.value_depth)
-        )
-        result, weights = b.buffer("f32", self.heads * self.value_depth), b.scratch("f32", lanes)
+        lanes, length, head = b.isa.lanes, b.index(b.size(None)).at_least(1).at_most(self.capacity), b.workgroup()
+        element, depths = formats.STORAGE[self.dtype], (self.depth, self.value_depth)
+        given = b.buffer(formats.STORAGE[self.query_dtype], self.heads * self.depth)
+        fresh = [b.buffer(element, self.key_heads * depth) for depth in depths if self.writes]
+        tables = [b.buffer("f32", self.depth) for _ in range(2 * self.rotates)]
+        keys, values = (b.buffer(element, self.capacity * self.key_heads * depth) for depth in depths)
+        result = b.buffer(given.element, self.heads * self.value_depth)
+        query, weights = b.scratch("f32", self.depth), b.scratch("f32", lanes)
         key_head, zero = head // (self.heads // self.key_heads), b.constant(0, b.floats)
-        columns = _columns(self.value_depth, lanes)
+        columns = registers(self.value_depth, lanes)
 
         def row(position: Index, depth: int) -> Index:
             return (position * self.key_heads + key_head) * depth
@@ -57,7 +68,7 @@ class Decoding(CpuKernel):
 
             def multiply(column: Value, products: list[Value]) -> list[Value]:
                 part = self.depth - column if self.depth % lanes else None
-                held = formats.load_floats(query, head * self.depth + column, part)
+                held = formats.load_floats(query, column, part)
                 for each in rows:
                     keys.prefetch(each + column + _AHEAD * lanes * self.key_heads * self.depth)
                 pairs = zip(rows, products, strict=True)
@@ -79,15 +90,20 @@ class Decoding(CpuKernel):
             return [peak, total.fma(decay, weight), *b.fold(0, count, 1, [each * decay for each in sums], weigh)]
 
         start = length - minimum(length, self.window) if self.window else 0
+        for position in b.range(start, minimum(start + _AHEAD * lanes, length)):
+            for cache, depth in zip((keys, values), depths, strict=True):
+                for column in range(0, depth, lanes):
+                    cache.prefetch(row(position, depth) + column)
+        for column, part, value in rotated(given, head * self.depth, self.depth, tables, 0):
+            query.store(column, value, part)
+        # Heads that share a key all write it, with the same bits, so that none waits for another.
+        for new, cache, depth, angles in zip(fresh, (keys, values), depths, (tables, []), strict=False):
+            for column, part, value in rotated(new, key_head * depth, depth, angles, 0):
+                formats.store_floats(cache, row(length - 1, depth) + column, value, part)
         _, total, *sums = b.fold(start, length, lanes, [zero.like(-math.inf), *[zero] * (1 + len(columns))], take_in)
         factor = 1.0 / total.reduce(Value.__add__)
         for (column, part), each in zip(columns, sums, strict=True):
-            result.store(head * self.value_depth + column, each * factor, part)
-
-
-def _columns(depth: int, lanes: int) -> list[tuple[int, int | None]]:
-    """Where each register of a row starts, and how many lanes it has if not all."""
-    return [(column, depth - column if column + lanes > depth else None) for column in range(0, depth, lanes)]
+            formats.store_floats(result, head * self.value_depth + column, each * factor, part)
 
 
 def _totals(vectors: Sequence[Value]) -> Value:

@@ -37,6 +37,12 @@ def narrow(value: Value, element: str, *, exact: bool = False) -> Value:
     return (bits >> 16).convert("trunci", "i16")
 
 
+def paired_weights(even: Value, odd: Value) -> Value:
+    """Two vectors between 0 and 1 as one of bfloat16 pairs. Ties round up, which takes the fewest instructions."""
+    low, high = (each.bitcast("i32") + 0x8000 for each in (even, odd))
+    return low.shift_in_zeros(16) | (high & -0x10000)
+
+
 def load_floats(buffer: Buffer, offset: Index, count: Index | None = None) -> Value:
     return widen(buffer.load(offset, buffer.builder.isa.lanes, count))
 

@@ -50,15 +50,21 @@ def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
     return total
 
 
-ACTIVATIONS: dict[str, Callable[[Value], Value]] = {
-    "relu": lambda x: x.at_least(0.0),
+# The operations of a formula.
+OPERATIONS: dict[str, Callable[..., Value]] = {
+    "abs": lambda x: x.math("absf"),
+    "add": Value.__add__,
+    "at_least": Value.at_least,
+    "at_most": Value.at_most,
+    "div": Value.__truediv__,
     "gelu": gelu,
     "gelu_tanh": gelu_tanh,
+    "leaky_relu": lambda x, slope: (x > 0).select(x, x * slope),
+    "mul": Value.__mul__,
+    "neg": lambda x: x * -1.0,
+    "relu": lambda x: x.at_least(0.0),
     "sigmoid": sigmoid,
     "silu": lambda x: x * sigmoid(x),
+    "sub": Value.__sub__,
     "tanh": lambda x: x.math("tanh"),
-}
-COMBINATIONS: dict[str, Callable[[Value, Value], Value]] = {
-    "add": lambda x, other: x + other,
-    "mul": lambda x, other: x * other,
 }

@@ -1,5 +1,6 @@
 """The layout of a product's weights: panels of columns that a tile reads front to back."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -8,7 +9,13 @@ from torch.nn.functional import pad
 from turbine_te.kernels.cpu import formats
 from turbine_te.kernels.cpu.builder import Buffer, Index, Value
 from turbine_te.kernels.cpu.isa import Isa
-from turbine_te.kernels.kernel import ceil_div
+from turbine_te.kernels.kernel import ceil_div, round_up
+
+
+def vectors_for(isa: Isa, widths: Sequence[int]) -> int:
+    """Registers across a panel: fewer than the tile has, if these runs of columns would be padded much further."""
+    narrow, wide = (sum(round_up(width, vectors * isa.lanes) for width in widths) for vectors in (2, isa.tile_vectors))
+    return 2 if narrow < 0.85 * wide else isa.tile_vectors
 
 
 @dataclass(frozen=True)
@@ -20,19 +27,20 @@ class Panels:
     depth: int
     dtype: torch.dtype
     paired: bool  # a step multiplies a bfloat16 pair, not one float32
+    vectors: int  # registers across a panel
 
     @property
     def per_step(self) -> int:
         return 2 if self.paired else 1
 
     @property
-    def steps(self) -> int:
-        return ceil_div(self.depth, self.per_step)
+    def operand(self) -> str:
+        """The element that holds one step of a row."""
+        return "i32" if self.paired else "f32"
 
     @property
-    def vectors(self) -> int:
-        """Registers across a panel: fewer for a narrow layer, which would be mostly padding."""
-        return 2 if self.columns <= 2 * self.isa.lanes else self.isa.tile_vectors
+    def steps(self) -> int:
+        return ceil_div(self.depth, self.per_step)
 
     @property
     def width(self) -> int:
@@ -54,8 +62,11 @@ class Panels:
     def _looks_up(self) -> bool:
         return self.paired and self.needs_decoding and self.isa.byte_tables
 
-    def pack(self, weight: torch.Tensor) -> torch.Tensor:
-        bits = weight.view(torch.int8) if self.dtype.itemsize == 1 else weight
+    def bits(self, weight: torch.Tensor) -> torch.Tensor:
+        """As it is stored, in a type that IREE can rearrange."""
+        return weight.view(torch.int8) if self.dtype.itemsize == 1 else weight.to(self.dtype)
+
+    def pack(self, bits: torch.Tensor) -> torch.Tensor:
         padding = (0, self.steps * self.per_step - self.depth, 0, self.count * self.width - self.columns)
         bits = pad(bits, padding) if any(padding) else bits
         if self._looks_up:

@@ -29,32 +29,43 @@ class Rows(RowKernel, CpuKernel):
         return ceil_div(rows, self.block_rows)
 
     def emit(self, b: Builder) -> None:
-        norm, quantization, element = self.norm, self.quantization, formats.STORAGE[self.dtype]
-        rows, blocks = b.size(self.rows), self.blocks
-        x = b.buffer(element, rows * self.width)
-        weight = b.buffer("f32", self.width) if norm and norm.weight else None
-        bias = b.buffer("f32", self.width) if norm and norm.bias else None
-        given = b.buffer("f32", rows * blocks) if quantization and not quantization.dynamic else None
-        normalized = b.buffer(element, rows * self.width) if norm else x
-        if quantization:
-            values = b.buffer(formats.STORAGE[quantization.dtype], rows * quantization.width)
-            scales = given or b.buffer("f32", rows * blocks)
-
-        first = b.workgroup() * self.block_rows
+        rows = b.size(self.rows)
+        passes, first = RowPasses(self, b, rows, b.buffer), b.workgroup() * self.block_rows
         for row in b.range(first, minimum(first + self.block_rows, rows)):
-            if norm:
-                _normalize(_Span(x, row * self.width, self.width), norm, weight, bias, normalized)
-            if quantization:
-                whole, rest = divmod(self.width, quantization.block)
-                for start, stop, length in ((0, whole, quantization.block), (whole, blocks, rest)):
-                    for block in b.range(start, stop) if stop > start else ():
-                        column = block * quantization.block
-                        span = _Span(normalized, row * self.width + column, length)
-                        scale = _scale(span, quantization, scales, row * blocks + block)
-                        _quantize(span, quantization, scale, values, row * quantization.width + column)
-                if quantization.width > self.width:
-                    zero = formats.narrow(b.constant(0, b.floats), values.element, exact=True)
-                    values.store(row * quantization.width + self.width, zero, quantization.width - self.width)
+            passes.run(row)
+
+
+class RowPasses:
+    """Declares a row kernel's operands, and gets the memory for its results from `allocate`."""
+
+    def __init__(self, kernel: Rows, b: Builder, rows: Index, allocate: Callable[[str, Any], Buffer]) -> None:
+        self._kernel, self._b = kernel, b
+        norm, quantization, element = kernel.norm, kernel.quantization, formats.STORAGE[kernel.dtype]
+        self._x = b.buffer(element, rows * kernel.width)
+        self._weight = b.buffer("f32", kernel.width) if norm and norm.weight else None
+        self._bias = b.buffer("f32", kernel.width) if norm and norm.bias else None
+        given = b.buffer("f32", rows * kernel.blocks) if quantization and not quantization.dynamic else None
+        self.values = self._normalized = allocate(element, rows * kernel.width) if norm else self._x
+        if quantization:
+            self.values = allocate(formats.STORAGE[quantization.dtype], rows * quantization.width)
+            self.scales = given or allocate("f32", rows * kernel.blocks)
+
+    def run(self, row: Value) -> None:
+        b, width, blocks, quantization = self._b, self._kernel.width, self._kernel.blocks, self._kernel.quantization
+        if norm := self._kernel.norm:
+            _normalize(_Span(self._x, row * width, width), norm, self._weight, self._bias, self._normalized)
+        if not quantization:
+            return
+        whole, rest = divmod(width, quantization.block)
+        for start, stop, length in ((0, whole, quantization.block), (whole, blocks, rest)):
+            for block in b.range(start, stop) if stop > start else ():
+                column = block * quantization.block
+                span = _Span(self._normalized, row * width + column, length)
+                scale = _scale(span, quantization, self.scales, row * blocks + block)
+                _quantize(span, quantization, scale, self.values, row * quantization.width + column)
+        if quantization.width > width:
+            zero = formats.narrow(b.constant(0, b.floats), self.values.element, exact=True)
+            self.values.store(row * quantization.width + width, zero, quantization.width - width)
 
 
 @dataclass(frozen=True)

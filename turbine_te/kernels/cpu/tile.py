@@ -5,11 +5,11 @@ from collections.abc import Callable, Sequence
 from turbine_te.kernels.cpu.builder import Builder, Index, Value
 
 # What one step multiplies: a scalar for each row of the tile, and a vector for each of its columns.
-Step = tuple[Sequence[Callable[[], Value]], Sequence[Value]]
+Operands = tuple[Sequence[Callable[[], Value]], Sequence[Value]]
 
 
 def multiply_tile(
-    b: Builder, rows: int, vectors: int, steps: Index, operands: Callable[[Value], Step], *, unroll: int = 1
+    b: Builder, rows: int, vectors: int, steps: Index, operands: Callable[[Value], Operands], *, unroll: int = 1
 ) -> list[list[Value]]:
     """Sums outer products over `steps`, which `unroll` must divide.
 

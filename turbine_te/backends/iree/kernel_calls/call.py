@@ -11,6 +11,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from turbine_te.dynamo.decompositions import Decompositions
 from turbine_te.dynamo.fusion import unreshaped
+from turbine_te.dynamo.nodes import arguments, value_of
 from turbine_te.dynamo.program import Function
 from turbine_te.dynamo.rewrite import Recorder, recording
 from turbine_te.dynamo.sizes import static
@@ -57,3 +58,13 @@ def has_fixed_sizes(*sizes: Any) -> bool:
 
 def is_empty(example: Tensor) -> bool:
     return any(static(size) == 0 for size in example.shape)
+
+
+def sliced_columns(node: Node) -> range | None:
+    """The part of the last axis that the node has, if it is a fixed slice of that axis."""
+    if node.target is not torch.ops.aten.slice.Tensor:
+        return None
+    given = arguments(node)
+    shape, bounds = value_of(given["self"]).shape, [given[name] for name in ("start", "end", "step")]
+    is_fixed = has_fixed_sizes(shape[-1]) and all(each is None or type(each) is int for each in bounds)
+    return range(shape[-1])[slice(*bounds)] if is_fixed and given["dim"] in (-1, len(shape) - 1) else None

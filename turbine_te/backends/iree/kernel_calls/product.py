@@ -112,6 +112,8 @@ class Product:
 
 
 def find_product(node: Node) -> Product | None:
+    if node.target not in (torch.ops.aten.linear.default, torch.ops.turbine_te.scaled_matmul.default):
+        return None
     given, dtype = arguments(node), node.meta["val"].dtype
     x = Operand(given.get("x") or given["input"], given.get("x_scale"), given.get("x_block"))
     weight = Operand(given["weight"], given.get("weight_scale"), given.get("weight_block"))

@@ -1,20 +1,23 @@
 """Offers each op that has a kernel to a processor's own code, then fuses the calls."""
 
 from collections.abc import Callable
+from functools import partial
+from typing import TypeVar
 
-import torch
 from torch.fx import Node
 
 from turbine_te.backends.iree.kernel_calls.attention import AttentionCall, find_attention
 from turbine_te.backends.iree.kernel_calls.call import call_kernel
+from turbine_te.backends.iree.kernel_calls.norm import find_norm
 from turbine_te.backends.iree.kernel_calls.product import Product, find_product
 from turbine_te.backends.iree.kernel_calls.rows import RowKernels, fuse_norm_with_quantization, replace_norm
 from turbine_te.dynamo.fusion import unreshaped
+from turbine_te.dynamo.nodes import remove_dead_nodes
 from turbine_te.dynamo.passes.fold_constants import FOLD
 from turbine_te.dynamo.passes.simplify import simplify
 from turbine_te.dynamo.program import Function
 
-aten = torch.ops.aten
+Found = TypeVar("Found")
 
 
 def replace_ops(
@@ -23,15 +26,25 @@ def replace_ops(
     replace_attention: Callable[[Node, AttentionCall], None],
     row_kernels: RowKernels,
 ) -> None:
+    replace_each(function, find_norm, partial(replace_norm, function, row_kernels))
     for node in list(function.graph.nodes):
-        if node.target in (aten.linear.default, torch.ops.turbine_te.scaled_matmul.default):
-            if product := find_product(node):
-                replace_product(node, product)
-        elif node.target is aten.scaled_dot_product_attention.default:
-            if attention := find_attention(node):
-                replace_attention(node, attention)
-        elif node.target in (aten.layer_norm.default, aten.rms_norm.default):
-            replace_norm(function, node, row_kernels)
+        if product := find_product(node):
+            replace_product(node, product)
+        elif attention := find_attention(node):
+            replace_attention(node, attention)
+    finish_calls(function)
+
+
+def replace_each(
+    function: Function, find: Callable[[Node], Found | None], replace: Callable[[Node, Found], None]
+) -> None:
+    for node in list(function.graph.nodes):
+        if not node._erased and (found := find(node)):
+            replace(node, found)
+    remove_dead_nodes(function.graph)
+
+
+def finish_calls(function: Function) -> None:
     simplify(function)
     fuse_norm_with_quantization(function)
     # Operands that are constant are prepared ahead of time.

@@ -18,7 +18,8 @@ from turbine_te.backends.iree.kernel_calls.call import (
     has_fixed_sizes,
     is_empty,
 )
-from turbine_te.dynamo.nodes import arguments, remove_dead_nodes, value_of
+from turbine_te.backends.iree.kernel_calls.norm import NormCall
+from turbine_te.dynamo.nodes import remove_dead_nodes, value_of
 from turbine_te.dynamo.program import Function
 from turbine_te.dynamo.sizes import static
 from turbine_te.kernels.rows import Norm, Quantization, RowKernel
@@ -32,23 +33,20 @@ class RowKernels:
     max_width: float = math.inf
 
 
-def replace_norm(function: Function, node: Node, kernels: RowKernels) -> None:
-    given = arguments(node)
-    example, rank = value_of(given["input"]), len(given["normalized_shape"])
-    if example.dtype not in FLOATS or is_empty(example) or not has_fixed_sizes(*example.shape[-rank:]):
+def replace_norm(function: Function, kernels: RowKernels, _node: Node, found: NormCall) -> None:
+    example = value_of(found.x)
+    if example.dtype not in FLOATS or is_empty(example) or not has_fixed_sizes(*example.shape[-found.rank :]):
         return
-    width = int(math.prod(example.shape[-rank:]))
+    width = int(math.prod(example.shape[-found.rank :]))
     if width > kernels.max_width:
         return
-    with calling(function, node) as caller:
-        x, weight, bias = caller.recorder.values([given["input"], given["weight"], given.get("bias")])
-        # RMS norm takes its default from the type that it computes in.
-        eps = torch.finfo(torch.float32).eps if given["eps"] is None else given["eps"]
-        norm = Norm(node.target is torch.ops.aten.layer_norm.default, eps, weight is not None, bias is not None)
-        rows = math.prod(x.shape[:-rank])
+    with calling(function, found.last) as caller:
+        x, weight, bias = caller.recorder.values([found.x, found.weight, found.bias])
+        norm = Norm(found.centered, found.eps, weight is not None, bias is not None)
+        rows = math.prod(x.shape[: -found.rank])
         kernel = kernels.make(static(rows), width, x.dtype, norm)
         operands = [x, *(each.float() for each in (weight, bias) if each is not None)]
-        caller.recorder.replace(node, caller.call(kernel, [rows], operands, [(x.shape, x.dtype)])[0])
+        caller.recorder.replace(found.last, caller.call(kernel, [rows], operands, [(x.shape, x.dtype)])[0])
 
 
 def quantize_rows(

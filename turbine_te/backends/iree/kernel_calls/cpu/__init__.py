@@ -2,11 +2,17 @@
 
 from functools import partial
 
+from turbine_te.backends.iree.kernel_calls.attention import find_attention
 from turbine_te.backends.iree.kernel_calls.cpu.attention import replace_attention
 from turbine_te.backends.iree.kernel_calls.cpu.cache import replace_cached_attention
-from turbine_te.backends.iree.kernel_calls.cpu.matmul import replace_product
-from turbine_te.backends.iree.kernel_calls.replace import replace_ops
-from turbine_te.backends.iree.kernel_calls.rows import RowKernels
+from turbine_te.backends.iree.kernel_calls.cpu.matmul import prepare_single_rows, replace_products
+from turbine_te.backends.iree.kernel_calls.cpu.rotary import replace_rotation
+from turbine_te.backends.iree.kernel_calls.cpu.windows import replace_windowed_ops
+from turbine_te.backends.iree.kernel_calls.norm import find_norm
+from turbine_te.backends.iree.kernel_calls.replace import finish_calls, replace_each
+from turbine_te.backends.iree.kernel_calls.rotation import find_rotation
+from turbine_te.backends.iree.kernel_calls.rows import RowKernels, replace_norm
+from turbine_te.dynamo.nodes import remove_dead_nodes
 from turbine_te.dynamo.program import Function
 from turbine_te.kernels.cpu.isa import Isa
 from turbine_te.kernels.cpu.rows import Rows
@@ -16,7 +22,12 @@ from turbine_te.ops.cache import ATTEND_TO_CACHE
 def use_kernels(function: Function, isa: Isa) -> None:
     for node in function.graph.find_nodes(op="call_function", target=ATTEND_TO_CACHE):
         replace_cached_attention(function, isa, node)
+    remove_dead_nodes(function.graph)
+    replace_each(function, find_rotation, partial(replace_rotation, function, isa))
+    replace_each(function, find_attention, partial(replace_attention, function, isa))
     rows = RowKernels(partial(Rows, isa))
-    replace_ops(
-        function, partial(replace_product, function, isa, rows), partial(replace_attention, function, isa), rows
-    )
+    replace_windowed_ops(function, isa)
+    replace_each(function, find_norm, partial(replace_norm, function, rows))
+    replace_products(function, isa, rows)
+    finish_calls(function)
+    prepare_single_rows(function)

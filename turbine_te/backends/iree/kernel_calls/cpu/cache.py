@@ -1,36 +1,76 @@
 """Calls of the kernels that attend to a cache. They read only its filled slots, where those lie."""
 
+from typing import Any
+
 import torch
 from torch.fx import Node
 
-from turbine_te.backends.iree.kernel_calls.call import FLOATS, calling
+from turbine_te.backends.iree.kernel_calls.cache import find_append
+from turbine_te.backends.iree.kernel_calls.call import FLOATS, KernelCaller, calling, has_fixed_sizes
 from turbine_te.dynamo.nodes import arguments, value_of
 from turbine_te.dynamo.program import Function
 from turbine_te.dynamo.sizes import static
 from turbine_te.kernels.cpu.attention import Attention
 from turbine_te.kernels.cpu.decoding import Decoding
 from turbine_te.kernels.cpu.isa import Isa
-from turbine_te.kernels.kernel import MAX_HEAD_DEPTH, Kernel
+from turbine_te.kernels.kernel import MAX_HEAD_DEPTH
 from turbine_te.ops.cache import filled
 
 
 def replace_cached_attention(function: Function, isa: Isa, node: Node) -> None:
     given = arguments(node)
-    (_, tokens, heads, depth), cache = value_of(given["query"]).shape, value_of(given["values"])
+    query, keys, values = value_of([given["query"], given["keys"], given["values"]])
+    _, tokens, heads, depth = query.shape
     length = given["position"] + tokens
-    if cache.dtype not in FLOATS or max(depth, cache.shape[3]) > MAX_HEAD_DEPTH or static(length) is not None:
+    applies = (
+        {query.dtype, keys.dtype} <= set(FLOATS)
+        and keys.dtype == values.dtype
+        and has_fixed_sizes(heads, depth, *values.shape)
+        and max(depth, values.shape[3]) <= MAX_HEAD_DEPTH
+    )
+    if not applies or static(length) is not None:
         return
-    shared = {"heads": int(heads), "key_heads": cache.shape[2], "depth": int(depth), "value_depth": cache.shape[3]}
+    shared = {"heads": int(heads), "key_heads": values.shape[2], "depth": int(depth), "value_depth": values.shape[3]}
     shared |= {name: given[name] for name in ("scale", "window", "soft_cap")}
     with calling(function, node) as caller:
-        query, keys, values = caller.recorder.values([given[name] for name in ("query", "keys", "values")])
-        if static(tokens) == 1:
-            kernel: Kernel = Decoding(isa, dtype=cache.dtype, **shared)
-            sizes = [length]
-        else:
-            kernel = Attention(isa, 1, static(tokens), None, causal=True, mask=None, follows_cache=True, **shared)
-            sizes = [1, tokens, length]
-            if cache.dtype != torch.float32:
-                keys, values = (filled(each, length).float() for each in (keys, values))
-        (result,) = caller.call(kernel, sizes, (query.float(), keys, values), [(node.meta["val"].shape, torch.float32)])
-        caller.recorder.replace(node, result)
+        attend = _attend_one if static(tokens) == 1 else _attend_many
+        caller.recorder.replace(node, attend(caller, isa, node, length, shared))
+
+
+def _attend_one(caller: KernelCaller, isa: Isa, node: Node, length: Any, shared: dict[str, Any]) -> torch.Tensor:
+    given, append, values, example = arguments(node), find_append(node), caller.recorder.values, value_of(node)
+    cache = value_of(given["values"])
+    kernel = Decoding(
+        isa,
+        capacity=int(cache.shape[1]),
+        query_dtype=example.dtype,
+        dtype=cache.dtype,
+        writes=bool(append),
+        rotates=bool(append and append.angles),
+        **shared,
+    )
+    if append:
+        query, key = values([append.query, append.key])
+        if append.angles:
+            query, key = query.transpose(1, 2), key.transpose(1, 2)
+        tables = [each.float() for each in values(append.angles or ())]
+        operands = [query, key, values(append.value), *tables, *values(append.old)]
+    else:
+        operands = values([given[name] for name in ("query", "keys", "values")])
+    writes = append.writes if append else []
+    *caches, result = caller.call(
+        kernel, [length], operands, [(each.shape, each.dtype) for each in value_of([*writes, node])]
+    )
+    for write, written in zip(writes, caches, strict=True):
+        caller.recorder.replace(write, written)
+    return result
+
+
+def _attend_many(caller: KernelCaller, isa: Isa, node: Node, length: Any, shared: dict[str, Any]) -> torch.Tensor:
+    given = arguments(node)
+    query, keys, values = caller.recorder.values([given[name] for name in ("query", "keys", "values")])
+    tokens, dtype = query.shape[1], torch.float32  # the op promises weights that are not rounded
+    kernel = Attention(isa, dtype, 1, static(tokens), None, causal=True, mask=None, follows_cache=True, **shared)
+    if keys.dtype != dtype:
+        keys, values = (filled(each, length).float() for each in (keys, values))
+    return caller.call(kernel, [1, tokens, length], (query.float(), keys, values), [(value_of(node).shape, dtype)])[0]
