@@ -96,6 +96,7 @@ def test_pieces_and_evictions_match_eager(save, kind):
         with pytest.raises(InputError, match="no rotary positions"):
             run.evict(4, 8)
         return
+    assert run.manifest.runtime != "iree" or run.manifest.kernels["decoding"] == 2
     for keep_first, keep_last in ((4, 40), (0, 3), (5, 0)):
         run.reset()
         run.prefill(ids)

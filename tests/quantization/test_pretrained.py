@@ -64,7 +64,7 @@ def test_checkpoints_of_the_compressed_tensors_library(deploy, tmp_path, preset)
     theirs.model.register_forward_pre_hook(lambda module, _: module.float() and None)
     expected = theirs(IDS).logits
     run = deploy(model, IDS)
-    assert run.manifest.runtime != "iree" or run.manifest.kernels["matmul"] == 8
+    assert run.manifest.runtime != "iree" or run.manifest.tuned_ops["scaled_matmul"] == 7
     for each in (model, run):
         assert relative_error(each(IDS).logits, expected) < 1e-3
 

@@ -33,6 +33,9 @@ class Respelling(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if getattr(func, "__self__", None) is Tensor.data:
             return _data(*args)
+        # For each such call, even one that changes nothing, torch.export generates the graph's code again and again.
+        if func is torch._C._set_grad_enabled and args[0] == torch.is_grad_enabled():
+            return None
         return _SPELLINGS.get(func, func)(*args, **kwargs or {})
 
 

@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import itertools
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -64,20 +65,20 @@ def adapted(model: Any) -> nn.Module:
 
 def last_logits(model: Any, ids: Tensor, positions: Tensor, attend: Callable[[AttentionCall], Tensor]) -> Tensor:
     """`attend` computes each layer's attention, in the order of the layers."""
-    config, layers = model.config.get_text_config(), list[None]()
+    config, layers = model.config.get_text_config(), itertools.count()
 
     def attention(
         query: Tensor, key: Tensor, value: Tensor, scaling: Any = None, softcap: Any = None, **rest: Any
     ) -> Tensor:
-        window = rest.pop("sliding_window") if "sliding_window" in rest else _window(config, len(layers))
+        layer = next(layers)
+        window = rest.pop("sliding_window") if "sliding_window" in rest else _window(config, layer)
         if unknown := [name for name, each in rest.items() if isinstance(each, Tensor) and name not in _IGNORED]:
             raise ExportError(
                 f"the attention of {type(model).__name__} takes '{unknown[0]}', which the cache cannot serve"
             )
         scale = query.shape[-1] ** -0.5 if scaling is None else scaling
         tensors = (each.transpose(1, 2) for each in (query, key, value))
-        layers.append(None)
-        return attend(AttentionCall(len(layers) - 1, *tensors, float(scale), window or 0, float(softcap or 0)))  # type: ignore[call-arg,arg-type]
+        return attend(AttentionCall(layer, *tensors, float(scale), window or 0, float(softcap or 0)))  # type: ignore[call-arg,arg-type]
 
     options = {"logits_to_keep": 1} if "logits_to_keep" in inspect.signature(model.forward).parameters else {}
     outer, _current.attend = _current.attend, attention
@@ -85,10 +86,10 @@ def last_logits(model: Any, ids: Tensor, positions: Tensor, attend: Callable[[At
         logits: Tensor = model(input_ids=ids, position_ids=positions[None], use_cache=False, **options).logits[:, -1]
     finally:
         _current.attend = outer
-    if len(layers) != config.num_hidden_layers:
+    if (attended := next(layers)) != config.num_hidden_layers:
         raise ExportError(
             f"{type(model).__name__} has {config.num_hidden_layers} layers, "
-            f"but {len(layers)} of them attend through transformers' AttentionInterface"
+            f"but {attended} of them attend through transformers' AttentionInterface"
         )
     return logits
 

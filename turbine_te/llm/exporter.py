@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from turbine_te import aot
-from turbine_te.aot import IREE, AbstractIndex, AbstractTensor
+from turbine_te.aot import AbstractIndex, AbstractTensor
 from turbine_te.errors import ExportError, UsageError
 from turbine_te.llm.adapter import AttentionCall, adapted, last_logits
 from turbine_te.llm.rotations import Rotation, find_rotations, fix_frequencies, frequency_tables
-from turbine_te.ops.cache import attend_to_cache, position_for, write_cache
+from turbine_te.ops.cache import attend_to_cache, move_cache, position_for, write_cache
 from turbine_te.runtime.manifest import LanguageModel
 
 _PROBE_TOKENS, _PROBE_OFFSET = 4, 59
@@ -118,17 +118,11 @@ def _evict(self: Any, keep_first: Any, keep_last: Any, rotations: Sequence[Rotat
     length = self.filled.tensor
     first = keep_first.tensor.clamp(min=0).minimum(length)
     last = keep_last.tensor.clamp(min=0).minimum(length - first)
-    target, source, count, steps = first.item(), (length - last).item(), last.item(), (first + last - length).float()
-
-    def kept(cache: Tensor) -> Tensor:
-        return IREE.tensor_slice(cache, 0, (source, count), *((0, size) for size in cache.shape[2:]))
-
-    for layer, rotate in enumerate(rotations):
-        for tree, moved in (
-            (self.keys, rotate(kept(self.keys[layer]), steps)),
-            (self.values, kept(self.values[layer])),
-        ):
-            tree[layer] = IREE.tensor_update(tree[layer], moved, 0, target, 0, 0)
+    move, steps = torch.stack([first, length - last, last]), (first + last - length).float()
+    angles = {each: each.angles(steps) for each in rotations}
+    for layer, rotation in enumerate(rotations):
+        self.keys[layer] = move_cache(self.keys[layer], move, angles[rotation], rotation.interleaved)
+        self.values[layer] = move_cache(self.values[layer], move)
     self.filled = first + last
 
 

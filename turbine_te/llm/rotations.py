@@ -1,6 +1,6 @@
 """Rotary positions: how far they reach, and how a cached key is turned to another position."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from turbine_te.errors import UsageError
+from turbine_te.ops.cache import turned
 
 _FIT = 0.3  # a wrong rotation is off by about 1, and rounding in FP8 by under 0.1
 
@@ -17,15 +18,8 @@ class Rotation:
     frequencies: Tensor  # of the leading pairs of channels; none for a layer without positions
     interleaved: bool  # a pair is two neighbours, rather than one channel from each half
 
-    def __call__(self, keys: Tensor, steps: Any) -> Tensor:
-        count = len(self.frequencies)
-        if not count:
-            return keys
-        angles = self.frequencies.float() * steps
-        cos, sin, turned = angles.cos(), angles.sin(), keys[..., : 2 * count].float()
-        first, second = turned.unflatten(-1, (count, 2)).unbind(-1) if self.interleaved else turned.chunk(2, -1)
-        pairs = torch.stack([first * cos - second * sin, second * cos + first * sin], -1 if self.interleaved else -2)
-        return torch.cat([pairs.flatten(-2).to(keys.dtype), keys[..., 2 * count :]], -1)
+    def angles(self, steps: Any) -> Tensor | None:
+        return self.frequencies.float() * steps if len(self.frequencies) else None
 
 
 def fix_frequencies(model: Any, max_length: int) -> None:
@@ -58,16 +52,15 @@ def find_rotations(
     model: nn.Module, early: Sequence[Tensor], late: Sequence[Tensor], steps: int
 ) -> list[Rotation] | None:
     """Each layer's rotation, from its keys for one text at two offsets. That needs no knowledge of the model's code."""
-
-    def candidates(depth: int) -> Iterator[Rotation]:
-        yield Rotation(torch.empty(0), interleaved=False)
-        for table in frequency_tables(model):
-            if 2 * len(table) <= depth:
-                yield from (Rotation(table, interleaved) for interleaved in (False, True))
-
+    candidates = [Rotation(torch.empty(0), interleaved=False)]
+    candidates += [Rotation(table, interleaved) for table in frequency_tables(model) for interleaved in (False, True)]
     found = []
     for before, after in zip(early, late, strict=True):
-        errors = {each: (each(before, steps) - after).float().norm().item() for each in candidates(before.shape[-1])}
+        errors = {
+            each: (turned(before, each.angles(steps), each.interleaved) - after).float().norm().item()
+            for each in candidates
+            if 2 * len(each.frequencies) <= before.shape[-1]
+        }
         found.append(best := min(errors, key=errors.__getitem__))
         if not errors[best] <= _FIT * after.float().norm().item():
             return None

@@ -72,8 +72,29 @@ def attend_to_cache(
     return weighted.reshape(1, heads, tokens, values.shape[2]).transpose(1, 2).to(query.dtype)
 
 
+@pure_op(lambda cache, *_: cache.new_empty(cache.shape))
+def move_cache(cache: Tensor, move: Tensor, angles: Tensor | None = None, interleaved: bool = False) -> Tensor:
+    """Moves slots towards the start, and turns them by `angles`. `move` holds their target, source and count."""
+    (target, source, count), slots = move.unbind(), torch.arange(cache.shape[1], device=cache.device)
+    moved = cache.index_select(1, (slots + (source - target)).clamp(0, cache.shape[1] - 1))
+    is_target = (slots >= target) & (slots < target + count)
+    return torch.where(is_target[:, None, None], turned(moved, angles, interleaved), cache)
+
+
+def turned(keys: Tensor, angles: Tensor | None, interleaved: bool) -> Tensor:
+    """Each angle turns one of the leading pairs of channels: two neighbours, or one channel from each half."""
+    if angles is None:
+        return keys
+    count = len(angles)
+    cos, sin, leading = angles.cos(), angles.sin(), keys[..., : 2 * count].float()
+    first, second = leading.unflatten(-1, (count, 2)).unbind(-1) if interleaved else leading.chunk(2, -1)
+    pairs = torch.stack([first * cos - second * sin, second * cos + first * sin], -1 if interleaved else -2)
+    return torch.cat([pairs.flatten(-2).to(keys.dtype), keys[..., 2 * count :]], -1)
+
+
 def filled(cache: Tensor, length: int) -> Tensor:
     return torch.ops.aten.slice.Tensor(cache, 1, 0, length)  # type: ignore[no-any-return]
 
 
 WRITE_CACHE, ATTEND_TO_CACHE = torch.ops.turbine_te.write_cache.default, torch.ops.turbine_te.attend_to_cache.default
+MOVE_CACHE = torch.ops.turbine_te.move_cache.default

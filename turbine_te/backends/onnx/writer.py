@@ -23,7 +23,7 @@ from turbine_te.dynamo.program import Function, Program
 from turbine_te.dynamo.rewrite import apply_rules
 from turbine_te.dynamo.tensors import TensorTable
 from turbine_te.errors import ArtifactError, ExportError, UsageError
-from turbine_te.ops.cache import ATTEND_TO_CACHE
+from turbine_te.ops.cache import ATTEND_TO_CACHE, MOVE_CACHE
 from turbine_te.ops.registry import BODIES
 from turbine_te.recipe import FP8_DTYPES
 from turbine_te.runtime import arrays
@@ -91,7 +91,7 @@ def _lower(program: Program, opset: int, *, for_tensorrt: bool) -> tuple[Program
         _mark_codes_and_scales(function)
     _, _, sources = fold_constants(program, at_load=False)
     for function in program.functions:
-        apply_rules(function, {ATTEND_TO_CACHE: BODIES[ATTEND_TO_CACHE]})
+        apply_rules(function, {op: BODIES[op] for op in (ATTEND_TO_CACHE, MOVE_CACHE)})
         apply_rules(function, lowerings(opset, for_tensorrt=for_tensorrt))
         simplify(function)
     return program, [key for key in sorted(before & sources) if program.tensors.is_external(key)]

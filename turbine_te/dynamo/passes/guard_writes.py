@@ -15,10 +15,10 @@ from turbine_te.dynamo.nodes import VALUE_READS, ancestors, arguments
 from turbine_te.dynamo.program import Function, Outputs
 from turbine_te.dynamo.rewrite import Recorder, recording
 from turbine_te.dynamo.sizes import number_as_tensor
-from turbine_te.ops.cache import WRITE_CACHE
+from turbine_te.ops.cache import MOVE_CACHE, WRITE_CACHE
 
 aten = torch.ops.aten
-_PARTIAL_WRITES = (aten.index_put.default, aten.slice_scatter.default)
+_PARTIAL_WRITES = (aten.index_put.default, aten.slice_scatter.default, MOVE_CACHE)
 
 
 def guard_writes(function: Function) -> None:
@@ -85,7 +85,9 @@ def _partial_writes(old: Node, new: Any) -> list[Node]:
 
 def _mask(recorder: Recorder, write: Node, passed: torch.Tensor) -> None:
     given = recorder.values(arguments(write))
-    if write.target is aten.slice_scatter.default:
+    if write.target is MOVE_CACHE:
+        write.update_arg(1, recorder.node_of(torch.where(passed, given["move"], 0)))
+    elif write.target is aten.slice_scatter.default:
         present = aten.slice.Tensor(given["self"], given["dim"], given["start"], given["end"], given["step"])
         write.update_arg(1, recorder.node_of(torch.where(passed, given["src"], present)))
     else:

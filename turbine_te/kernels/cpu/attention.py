@@ -12,6 +12,7 @@ from typing import Any, ClassVar
 
 import torch
 
+from turbine_te.kernels.attention import AttentionKernel
 from turbine_te.kernels.cpu import formats
 from turbine_te.kernels.cpu.builder import Buffer, Builder, Index, Value, minimum, registers
 from turbine_te.kernels.cpu.functions import capped, exp_of_negative
@@ -45,7 +46,7 @@ class Mask:
 
 
 @dataclass(frozen=True)
-class Attention(CpuKernel):
+class Attention(AttentionKernel, CpuKernel):
     """Operands: query, key and value as `[batch, position, head, depth]`, then the mask if there is one.
 
     The result has the same type and layout. A query that sees no key yields zeros, as in torch.
@@ -56,16 +57,9 @@ class Attention(CpuKernel):
     batch: int | None
     queries: int | None
     keys: int | None
-    heads: int
-    key_heads: int
-    depth: int
-    value_depth: int
-    scale: float
     causal: bool
     mask: Mask | None
     follows_cache: bool = False  # the queries stand at the last keys, not at the first
-    window: int = 0  # if causal, a query sees only so many keys
-    soft_cap: float = 0.0
 
     @property
     def query_block(self) -> int:
@@ -146,7 +140,7 @@ class _Workgroup:
         return (self.batch * self.queries + query) * self.kernel.heads + self.head
 
     def _key_row(self, key: Index) -> Index:
-        key_head = self.head // (self.kernel.heads // self.kernel.key_heads)
+        key_head = self.head // self.kernel.group
         return (self.batch * self.keys + key) * self.kernel.key_heads + key_head
 
     def _last_seen(self, start: Index, stop: Index) -> Value:

@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 
 import torch
 
+from turbine_te.kernels.attention import AttentionKernel
 from turbine_te.kernels.cpu import formats
 from turbine_te.kernels.cpu.builder import Builder, Index, Value, minimum, registers
 from turbine_te.kernels.cpu.functions import capped, exp_of_negative
@@ -17,7 +18,7 @@ _AHEAD = 2  # blocks of keys
 
 
 @dataclass(frozen=True)
-class Decoding(CpuKernel):
+class Decoding(AttentionKernel, CpuKernel):
     """Operands: the query of `[head, depth]`; if it `writes`, the last position's key and value; if it `rotates`,
     float32 cosines and sines for the query and that key; keys and values of `[position, head, depth]`.
 
@@ -25,16 +26,9 @@ class Decoding(CpuKernel):
     """
 
     name: ClassVar[str] = "decoding"
-    heads: int
-    key_heads: int
-    depth: int
-    value_depth: int
     capacity: int
     query_dtype: torch.dtype
     dtype: torch.dtype
-    scale: float
-    window: int
-    soft_cap: float
     writes: bool
     rotates: bool
 
@@ -54,7 +48,7 @@ class Decoding(CpuKernel):
         keys, values = (b.buffer(element, self.capacity * self.key_heads * depth) for depth in depths)
         result = b.buffer(given.element, self.heads * self.value_depth)
         query, weights = b.scratch("f32", self.depth), b.scratch("f32", lanes)
-        key_head, zero = head // (self.heads // self.key_heads), b.constant(0, b.floats)
+        key_head, zero = head // self.group, b.constant(0, b.floats)
         columns = registers(self.value_depth, lanes)
 
         def row(position: Index, depth: int) -> Index:

@@ -4,7 +4,7 @@ from functools import partial
 
 from turbine_te.backends.iree.kernel_calls.attention import find_attention
 from turbine_te.backends.iree.kernel_calls.cpu.attention import replace_attention
-from turbine_te.backends.iree.kernel_calls.cpu.cache import replace_cached_attention
+from turbine_te.backends.iree.kernel_calls.cpu.cache import replace_cached_attention, replace_move
 from turbine_te.backends.iree.kernel_calls.cpu.matmul import prepare_single_rows, replace_products
 from turbine_te.backends.iree.kernel_calls.cpu.rotary import replace_rotation
 from turbine_te.backends.iree.kernel_calls.cpu.windows import replace_windowed_ops
@@ -16,12 +16,14 @@ from turbine_te.dynamo.nodes import remove_dead_nodes
 from turbine_te.dynamo.program import Function
 from turbine_te.kernels.cpu.isa import Isa
 from turbine_te.kernels.cpu.rows import Rows
-from turbine_te.ops.cache import ATTEND_TO_CACHE
+from turbine_te.ops.cache import ATTEND_TO_CACHE, MOVE_CACHE
 
 
 def use_kernels(function: Function, isa: Isa) -> None:
     for node in function.graph.find_nodes(op="call_function", target=ATTEND_TO_CACHE):
         replace_cached_attention(function, isa, node)
+    for node in function.graph.find_nodes(op="call_function", target=MOVE_CACHE):
+        replace_move(function, isa, node)
     remove_dead_nodes(function.graph)
     replace_each(function, find_rotation, partial(replace_rotation, function, isa))
     replace_each(function, find_attention, partial(replace_attention, function, isa))

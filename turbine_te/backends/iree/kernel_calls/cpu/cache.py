@@ -1,4 +1,4 @@
-"""Calls of the kernels that attend to a cache. They read only its filled slots, where those lie."""
+"""Calls of the kernels that work on a cache. They read only its filled slots, where those lie."""
 
 from typing import Any
 
@@ -12,6 +12,7 @@ from turbine_te.dynamo.program import Function
 from turbine_te.dynamo.sizes import static
 from turbine_te.kernels.cpu.attention import Attention
 from turbine_te.kernels.cpu.decoding import Decoding
+from turbine_te.kernels.cpu.eviction import Eviction
 from turbine_te.kernels.cpu.isa import Isa
 from turbine_te.kernels.kernel import MAX_HEAD_DEPTH
 from turbine_te.ops.cache import filled
@@ -74,3 +75,15 @@ def _attend_many(caller: KernelCaller, isa: Isa, node: Node, length: Any, shared
     if keys.dtype != dtype:
         keys, values = (filled(each, length).float() for each in (keys, values))
     return caller.call(kernel, [1, tokens, length], (query.float(), keys, values), [(value_of(node).shape, dtype)])[0]
+
+
+def replace_move(function: Function, isa: Isa, node: Node) -> None:
+    given, example = arguments(node), value_of(node)
+    if example.dtype not in FLOATS or not has_fixed_sizes(*example.shape) or given["interleaved"]:
+        return
+    with calling(function, node) as caller:
+        cache, move, angles = caller.recorder.values([given[name] for name in ("cache", "move", "angles")])
+        tables = [] if angles is None else [torch.cat([each, each]) for each in (angles.cos(), angles.sin())]
+        _, capacity, heads, depth = map(int, cache.shape)
+        kernel = Eviction(isa, capacity, heads, depth, len(tables[0]) if tables else 0, cache.dtype)
+        caller.recorder.replace(node, caller.call(kernel, [], [move, *tables, cache], [(cache.shape, cache.dtype)])[0])
