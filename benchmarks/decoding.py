@@ -1,6 +1,8 @@
 """Times a language model's prompt and its next tokens, beside llama.cpp: `python -m benchmarks.decoding [MODEL]`."""
 
 import argparse
+import itertools
+import mmap
 import statistics
 import tempfile
 import time
@@ -17,6 +19,7 @@ from benchmarks.llama_cpp_peer import LlamaCpp
 from turbine_te.runtime import machine
 
 TOKENS = 32  # decoded in each round
+_STRETCH = 1000
 
 
 def ours(model: Any, path: Path, max_length: int, threads: int) -> tuple[Any, int]:
@@ -40,6 +43,20 @@ def one_round(engine: Any, ids: Any) -> tuple[float, float]:
     return times[1] - times[0], float(np.median(np.diff(times[1:])))
 
 
+def endless(run: Any, ids: Any, tokens: int) -> None:
+    """Generates far past the cache's end, and shows the speed and the resident memory as it goes."""
+    keep_last = run.manifest.language_model.max_length // 2
+    stream = tte.llm.generate(
+        run, ids, max_new_tokens=tokens, temperature=1.0, seed=0, evict=(4, keep_last), stop_ids=()
+    )
+    print(f"{'tokens':>8}{'tokens/s':>10}{'resident MB':>13}")
+    for done in range(_STRETCH, tokens + 1, _STRETCH):
+        started = time.perf_counter()
+        count = len(list(itertools.islice(stream, _STRETCH)))
+        pages = int(Path("/proc/self/statm").read_text().split()[1])
+        print(f"{done:8}{count / (time.perf_counter() - started):10.0f}{pages * mmap.PAGESIZE / 1e6:13.1f}", flush=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M")
@@ -47,6 +64,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--threads", type=int, default=machine.allowed_cores())
     parser.add_argument("--float32", action="store_true", help="also time our module with no FP8")
+    parser.add_argument("--endless", type=int, metavar="TOKENS", help="instead, generate so many with a cache of 512")
     options = parser.parse_args()
 
     model = transformers.AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32)
@@ -54,6 +72,10 @@ def main() -> None:
     max_length = max(options.contexts) + TOKENS
     with tempfile.TemporaryDirectory() as name, torch.no_grad():
         folder = Path(name)
+        if options.endless:
+            return endless(
+                ours(tte.quantize(model), folder / "fp8.vmfb", 512, options.threads)[0], text[0, :64], options.endless
+            )
         engines = {"turbine_te FP8": ours(tte.quantize(model), folder / "fp8.vmfb", max_length, options.threads)}
         if options.float32:
             engines["turbine_te float32"] = ours(model, folder / "float32.vmfb", max_length, options.threads)
@@ -61,7 +83,7 @@ def main() -> None:
             peer = LlamaCpp(model, kind, folder, max_length, options.threads)
             engines[f"llama.cpp {kind}"] = peer, peer.weight_bytes
 
-        limit = measure_limits(options.threads, "host", folder).bytes_per_second
+        limit = measure_limits(options.threads, "host").bytes_per_second
         print(f"memory is read at {limit / 1e9:.1f} GB/s")
         exact = model(torch.from_numpy(text[:, :64])).logits[0, -1].numpy()
         print(f"{'engine':20}{'context':>8}{'prompt ms':>11}{'token ms':>10}{'tokens/s':>10}{'GB/s':>7}{'error':>9}")

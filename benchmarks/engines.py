@@ -1,18 +1,19 @@
 """Each engine, prepared as its own documentation advises. Peers get static shapes, which favours them."""
 
 import copy
+import os
 import sys
+import tempfile
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch.export import Dim
 
 import turbine_te as tte
-from benchmarks.workloads import Workload
+from benchmarks.workloads import Inputs, Workload
 
 Run = Callable[[], Any]
 
@@ -23,10 +24,7 @@ class Setup:
     threads: int
     target: str
     folder: Path
-
-    @property
-    def arrays(self) -> list[Any]:
-        return [tensor.numpy() for tensor in self.workload.inputs]
+    loaded: dict[str, Any] = field(default_factory=dict)  # our modules with dynamic shapes, by precision
 
     def model(self, precision: str) -> torch.nn.Module:
         model = self.workload.model
@@ -34,52 +32,81 @@ class Setup:
             model = tte.quantize(model)
         return copy.deepcopy(model).bfloat16() if precision.endswith("bfloat16") else model
 
-    @property
-    def dynamic_shapes(self) -> Any:
-        shape = {0: Dim("batch"), 1: Dim("length", max=self.workload.model.model.config.max_position_embeddings)}
-        return shape, shape
+    def path(self, suffix: str) -> Path:
+        return Path(tempfile.mkdtemp(dir=self.folder), f"model{suffix}")
 
     @cached_property
     def onnx_file(self) -> Path:
-        path = self.folder / "model.onnx"
-        torch.onnx.export(self.workload.model, self.workload.inputs, path, dynamo=True, verbose=False)
+        """Its dimensions are `batch` and `length`, which each engine fixes before it optimizes."""
+        workload, path = self.workload, self.path(".onnx")
+        options = {"dynamic_shapes": workload.dynamic_shapes, "dynamo": True, "verbose": False}
+        torch.onnx.export(workload.model, workload.inputs(2, 16), path, **options)
+        return path
+
+    @cached_property
+    def int8_file(self) -> Path:
+        import onnx
+        from onnxruntime.quantization import quantize_dynamic
+
+        model = onnx.load(self.onnx_file)
+        del model.graph.value_info[:]  # the quantizer infers shapes itself, and stumbles over those given
+        quantize_dynamic(model, path := self.path(".onnx"), ["MatMul"], per_channel=True)
         return path
 
 
-def ours(precision: str, setup: Setup) -> Run:
-    exported = tte.aot.export(setup.model(precision), args=setup.workload.inputs, dynamic_shapes=setup.dynamic_shapes)
-    exported.compile(path := setup.folder / f"{precision}.vmfb", target=setup.target)
-    return partial(tte.load(path, threads=setup.threads), *setup.workload.inputs)
+def in_precision(inputs: Inputs, precision: str) -> Inputs:
+    narrows = precision.endswith("bfloat16")
+    return tuple(each.bfloat16() if narrows and each.is_floating_point() else each for each in inputs)
 
 
-def eager(precision: str, setup: Setup) -> Run:
-    return partial(torch.inference_mode()(setup.model(precision)), *setup.workload.inputs)
+def _compiled(precision: str, setup: Setup, inputs: Inputs, shapes: Any) -> Any:
+    exported = tte.aot.export(setup.model(precision), args=in_precision(inputs, precision), dynamic_shapes=shapes)
+    exported.compile(path := setup.path(".vmfb"), target=setup.target)
+    return tte.load(path, threads=setup.threads)
 
 
-def our_onnx(precision: str, setup: Setup) -> Run:
-    """With static shapes, like the file of torch.onnx.export that it is compared with."""
-    path = setup.folder / f"{precision}.onnx"
-    tte.aot.export(setup.model(precision), args=setup.workload.inputs).save_onnx(path)
-    return _plain_session(path, setup)
+def ours(precision: str, setup: Setup, inputs: Inputs) -> Run:
+    """One module serves all sizes."""
+    if precision not in setup.loaded:
+        workload = setup.workload
+        setup.loaded[precision] = _compiled(precision, setup, workload.inputs(2, 16), workload.dynamic_shapes)
+    return partial(setup.loaded[precision], *in_precision(inputs, precision))
 
 
-def onnxruntime(_precision: str, setup: Setup) -> Run:
-    return _plain_session(setup.onnx_file, setup)
+def ours_static(precision: str, setup: Setup, inputs: Inputs) -> Run:
+    return partial(_compiled(precision, setup, inputs, None), *in_precision(inputs, precision))
 
 
-def _plain_session(path: Path, setup: Setup) -> Run:
+def eager(precision: str, setup: Setup, inputs: Inputs) -> Run:
+    return partial(torch.inference_mode()(setup.model(precision)), *in_precision(inputs, precision))
+
+
+def our_onnx(precision: str, setup: Setup, inputs: Inputs) -> Run:
+    tte.aot.export(setup.model(precision), args=inputs).save_onnx(path := setup.path(".onnx"))
+    return _plain_session(path, setup, inputs)
+
+
+def onnxruntime(precision: str, setup: Setup, inputs: Inputs) -> Run:
+    return _plain_session(setup.int8_file if precision == "int8" else setup.onnx_file, setup, inputs)
+
+
+def _plain_session(path: Path, setup: Setup, inputs: Inputs) -> Run:
     import onnxruntime as ort
 
     ort.disable_telemetry_events()
     options = ort.SessionOptions()
     options.intra_op_num_threads = setup.threads
+    for name, size in zip(("batch", "length"), inputs[0].shape, strict=False):
+        options.add_free_dimension_override_by_name(name, size)
     session = ort.InferenceSession(path, options, providers=["CPUExecutionProvider"])
-    feed = {spec.name: array for spec, array in zip(session.get_inputs(), setup.arrays, strict=True)}
+    feed = {spec.name: each.numpy() for spec, each in zip(session.get_inputs(), inputs, strict=True)}
     return lambda: session.run(None, feed)[0]
 
 
-def openvino(precision: str, setup: Setup) -> Run:
+def openvino(precision: str, setup: Setup, inputs: Inputs) -> Run:
     sys.modules["openvino_telemetry"] = None  # importing OpenVINO would otherwise report usage over the network
+    if setup.target == "x86-64-v3":
+        os.environ["ONEDNN_MAX_CPU_ISA"] = "AVX2"
     import openvino as ov
 
     config = {
@@ -87,31 +114,41 @@ def openvino(precision: str, setup: Setup) -> Run:
         "INFERENCE_NUM_THREADS": setup.threads,
         "PERFORMANCE_HINT": "LATENCY",
     }
-    request, arrays = ov.Core().compile_model(setup.onnx_file, "CPU", config).create_infer_request(), setup.arrays
+    core, arrays = ov.Core(), [each.numpy() for each in inputs]
+    model = core.read_model(setup.onnx_file)
+    model.reshape({place: list(each.shape) for place, each in enumerate(arrays)})
+    request = core.compile_model(model, "CPU", config).create_infer_request()
     return lambda: request.infer(arrays, share_inputs=True, share_outputs=True)[0]
 
 
-def aot_inductor(precision: str, setup: Setup) -> Run:
-    program = torch.export.export(setup.model(precision), setup.workload.inputs)
-    path = str(setup.folder / f"{precision}.pt2")
+def aot_inductor(precision: str, setup: Setup, inputs: Inputs) -> Run:
+    inputs, path = in_precision(inputs, precision), str(setup.path(".pt2"))
+    program = torch.export.export(setup.model(precision), inputs)
     torch._inductor.aoti_compile_and_package(program, package_path=path, inductor_configs={"freezing": True})
-    return partial(torch._inductor.aoti_load_package(path), *setup.workload.inputs)
+    return partial(torch._inductor.aoti_load_package(path), *inputs)
 
 
-def iree_turbine(_precision: str, setup: Setup) -> Run:
+def compile_with_turbine(setup: Setup, inputs: Inputs) -> Path:
     import iree.compiler
-    import iree.runtime as rt
     from iree.turbine import aot
 
     # Its own short list of decompositions does not cover transformers' masks.
-    program = torch.export.export(setup.workload.model, setup.workload.inputs).run_decompositions()
-    aot.export(program).save_mlir(source := setup.folder / "turbine.mlirbc")
+    program = torch.export.export(setup.workload.model, inputs).run_decompositions()
+    aot.export(program).save_mlir(source := setup.path(".mlirbc"))
     flags = ["--iree-llvmcpu-target-cpu=host", "--iree-opt-level=O3", "--iree-opt-data-tiling"]
     flags.append(f"--iree-llvmcpu-stack-allocation-limit={128 * 1024}")
-    content = iree.compiler.compile_file(str(source), target_backends=["llvm-cpu"], extra_args=flags)
+    path = source.with_suffix(".vmfb")
+    iree.compiler.compile_file(str(source), output_file=str(path), target_backends=["llvm-cpu"], extra_args=flags)
+    return path
+
+
+def iree_turbine(_precision: str, setup: Setup, inputs: Inputs) -> Run:
+    import iree.runtime as rt
+
+    content, arrays = compile_with_turbine(setup, inputs).read_bytes(), [each.numpy() for each in inputs]
     rt.flags.parse_flags(f"--task_topology_group_count={setup.threads}")
     config = rt.Config("local-task")
-    main, arrays = rt.load_vm_module(rt.VmModule.copy_buffer(config.vm_instance, content), config).main, setup.arrays
+    main = rt.load_vm_module(rt.VmModule.copy_buffer(config.vm_instance, content), config).main
     return lambda: main(*arrays).to_host()
 
 
@@ -119,7 +156,7 @@ def iree_turbine(_precision: str, setup: Setup) -> Run:
 class Engine:
     name: str
     precision: str
-    prepare: Callable[[str, Setup], Run]
+    prepare: Callable[[str, Setup, Inputs], Run]
 
     @property
     def is_ours(self) -> bool:
@@ -128,9 +165,10 @@ class Engine:
 
 ENGINES = [
     *(Engine("turbine_te", precision, ours) for precision in ("fp8", "fp8+bfloat16", "bfloat16", "float32")),
+    Engine("turbine_te-static", "fp8", ours_static),
     *(Engine("turbine_te-onnx", precision, our_onnx) for precision in ("fp8", "float32")),
     *(Engine("eager", precision, eager) for precision in ("float32", "bfloat16")),
-    Engine("onnxruntime", "float32", onnxruntime),
+    *(Engine("onnxruntime", precision, onnxruntime) for precision in ("float32", "int8")),
     *(Engine("openvino", precision, openvino) for precision in ("float32", "bfloat16")),
     *(Engine("aotinductor", precision, aot_inductor) for precision in ("float32", "bfloat16")),
     Engine("iree-turbine", "float32", iree_turbine),

@@ -1,4 +1,4 @@
-"""Times the way from a loaded model to a file, for turbine_te and torch.onnx.export."""
+"""Times the way from a loaded model to a file, for turbine_te, iree-turbine and torch.onnx.export."""
 
 import argparse
 import statistics
@@ -10,24 +10,24 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import transformers
 
-from benchmarks.engines import Setup
-from benchmarks.workloads import MODELS, Workload
+from benchmarks.engines import Setup, compile_with_turbine
+from benchmarks.workloads import MODELS, Inputs, Workload
 from turbine_te import aot
 from turbine_te.runtime.machine import allowed_cores
 
-_BASELINE = "torch.onnx.export"
+_NAMES = ("torch.onnx.export", "save_onnx", "iree-turbine", "compile")
 
 
-def exporters(setup: Setup, shapes: Any) -> dict[str, Callable[[], object]]:
-    model, inputs, folder = setup.workload.model, setup.workload.inputs, setup.folder
+def exporters(setup: Setup, inputs: Inputs, shapes: Any) -> dict[str, Callable[[], object]]:
+    model, folder = setup.workload.model, setup.folder
     export = partial(aot.export, model, *inputs, dynamic_shapes=shapes)
     return {
-        _BASELINE: lambda: torch.onnx.export(
+        "torch.onnx.export": lambda: torch.onnx.export(
             model, inputs, folder / "theirs.onnx", dynamo=True, dynamic_shapes=shapes, verbose=False
         ),
         "save_onnx": lambda: export().save_onnx(folder / "ours.onnx"),
+        "iree-turbine": partial(compile_with_turbine, setup, inputs),
         "compile": lambda: export().compile(folder / "ours.vmfb"),
     }
 
@@ -35,16 +35,17 @@ def exporters(setup: Setup, shapes: Any) -> dict[str, Callable[[], object]]:
 @torch.no_grad()
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.export", description=__doc__)
-    parser.add_argument("workload", help=f"{', '.join(MODELS)}, or a text model's name on the Hugging Face hub")
+    parser.add_argument("workload", help=f"{', '.join(MODELS)}, or a text or image model on the hub")
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--dynamic", action="store_true", help="with dynamic batch and length")
+    parser.add_argument("--dynamic", action="store_true", help="with dynamic batch and length, except for iree-turbine")
+    parser.add_argument("--only", nargs="+", choices=_NAMES, default=_NAMES)
     options = parser.parse_args()
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
     with tempfile.TemporaryDirectory() as folder:
+        workload = Workload.load(options.workload)
+        setup = Setup(workload, allowed_cores(), "host", Path(folder))
         # torch.onnx.export would fix the batch of an example with one row.
-        setup = Setup(Workload.load(options.workload, 2, 128), allowed_cores(), "host", Path(folder))
-        runs = exporters(setup, setup.dynamic_shapes if options.dynamic else None)
+        runs = exporters(setup, workload.inputs(2, 128), workload.dynamic_shapes if options.dynamic else None)
+        runs = {name: runs[name] for name in options.only}
         samples: dict[str, list[float]] = {name: [] for name in runs}
         for _ in range(options.rounds):
             for name, run in runs.items():
@@ -52,8 +53,7 @@ def main() -> None:
                 run()
                 samples[name].append(time.perf_counter() - start)
     for name, times in samples.items():
-        seconds = statistics.median(times)
-        print(f"{name:20}{seconds:7.1f} s{seconds / statistics.median(samples[_BASELINE]):7.2f} of {_BASELINE}'s time")
+        print(f"{name:20}{statistics.median(times):7.1f} s")
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """Measures what this machine can do at best: arithmetic with no memory traffic, and reading with no arithmetic."""
 
+import tempfile
 import time
 from dataclasses import dataclass
 from functools import partial
@@ -60,7 +61,7 @@ class _Probe(CpuKernel):
         result.store(b.workgroup() * 16, sum(sums[1:], sums[0]))
 
 
-def measure_limits(threads: int, target_name: str, folder: Path) -> Limits:
+def measure_limits(threads: int, target_name: str) -> Limits:
     target = resolve_target(target_name)
     rt.flags.parse_flags(f"--task_topology_group_count={threads}")
     config = rt.Config(device=create_hal_driver("local-task").create_default_device())
@@ -74,9 +75,10 @@ util.func public @main(%x: {source}) -> {result} {{
   %y = flow.dispatch @probe::@probe[%count](%x) : ({source}) -> {result}
   util.return %y : {result}
 }}"""
-        module, path = ir.Module.parse(text, ir.Context()), folder / "probe.vmfb"
-        compile_module(module.operation, path, [*target.flags, "--iree-hal-target-backends=llvm-cpu"], {})
-        main = rt.load_vm_module(rt.VmModule.copy_buffer(config.vm_instance, path.read_bytes()), config).main
+        with tempfile.TemporaryDirectory() as folder:
+            module, path = ir.Module.parse(text, ir.Context()), Path(folder, "probe.vmfb")
+            compile_module(module.operation, path, [*target.flags, "--iree-hal-target-backends=llvm-cpu"], {})
+            main = rt.load_vm_module(rt.VmModule.copy_buffer(config.vm_instance, path.read_bytes()), config).main
         times = []
         for _ in range(10):
             start = time.perf_counter()

@@ -15,7 +15,8 @@ def time_interleaved(runs: Mapping[Key, Callable[[], Any]], rounds: int) -> dict
     for _ in range(rounds):
         for key, run in runs.items():
             time.sleep(_PAUSE)
-            run()
+            if not samples[key] or samples[key][-1] < _TURN:  # a longer call warms itself up
+                run()
             deadline = time.perf_counter() + _TURN
             while (start := time.perf_counter()) < deadline:
                 run()

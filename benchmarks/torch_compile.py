@@ -8,7 +8,6 @@ from functools import partial
 from pathlib import Path
 
 import torch
-import transformers
 
 from benchmarks.engines import Setup, ours
 from benchmarks.timing import time_interleaved
@@ -28,22 +27,21 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=128)
     parser.add_argument("--rounds", type=int, default=7)
     options = parser.parse_args()
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
     warnings.simplefilter("error", FallbackWarning)
     torch.set_num_threads(allowed_cores())
 
     with tempfile.TemporaryDirectory() as folder:
-        workload = Workload.load(options.workload, options.batch, options.tokens)
+        workload = Workload.load(options.workload)
+        inputs = workload.inputs(options.batch, options.tokens)
         setup = Setup(workload, allowed_cores(), "host", Path(folder))
         model = setup.model(options.precision)
-        runs = {_BASELINE: ours(options.precision, setup)}
-        runs["torch.compile"] = partial(torch.compile(model, backend="turbine_te", dynamic=True), *workload.inputs)
+        runs = {_BASELINE: ours(options.precision, setup, inputs)}
+        runs["torch.compile"] = partial(torch.compile(model, backend="turbine_te", dynamic=True), *inputs)
         start = time.perf_counter()
         runs["torch.compile"]()
         print(f"The first call of torch.compile took {time.perf_counter() - start:.1f} s.")
         times = time_interleaved(runs, options.rounds)
-        expected = workload.model(*workload.inputs)
+        expected = workload.model(*inputs)
         for name, seconds in times.items():
             error = (runs[name]() - expected).norm() / expected.norm()
             print(f"{name:16}{seconds * 1e3:8.2f} ms{seconds / times[_BASELINE]:7.2f}x   error {error:.1e}")

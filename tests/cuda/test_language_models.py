@@ -61,7 +61,7 @@ def test_a_token_is_one_submission_with_the_cache_in_place(tmp_path, architectur
     assert decode.count("stream.resource.load") == status.count("stream.resource.load") == 1
     assert not re.search(r"stream\.cmd\.copy .*<variable>", work)  # the cache is a variable
     ours = Counter(re.findall(r"dispatch @turbine_te_([a-z_]+)_\d+", work))
-    assert ours == {"rows": 4, "matmul": 6, "cache_write": 1, "cached_attention": 1, "merge": 1}
+    assert ours == {"rows": 5, "matmul": 6, "cache_write": 1, "cached_attention": 1, "merge": 1}
 
 
 def test_the_benchmark_s_peer_is_the_model_that_transformers_has():
