@@ -120,3 +120,24 @@ def test_the_process_exits_cleanly(old, name, ending):
     command = [sys.executable, "-W", "ignore", "-c", f"{start}{code}\ntime.sleep(0.02)", old.folder / name]
     done = subprocess.run(command, capture_output=True, text=True, check=False, timeout=120)
     assert (done.returncode, done.stderr) == (status, "")
+
+
+# The thread stands for a worker that frees an argument, and gives up the GIL half-way as a tensor or a mapping does.
+SLOW_TO_FREE = """
+import _thread, os, sys, threading, time, numpy as np, turbine_te as tte
+
+def free():
+    started.set()
+    time.sleep(0.2)
+    os.write(1, b"freed")
+
+started = threading.Event()
+tte.load(sys.argv[1], threads=2)(np.arange(8))
+_thread.start_new_thread(free, ())
+started.wait()
+"""
+
+
+def test_exit_waits_for_a_worker_that_is_freeing_an_argument(old):
+    done = subprocess.run([sys.executable, "-c", SLOW_TO_FREE, old.folder / "m.vmfb"], capture_output=True, check=False)
+    assert (done.returncode, done.stdout, done.stderr) == (0, b"freed", b"")

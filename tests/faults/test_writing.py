@@ -145,6 +145,11 @@ def test_an_export_gives_the_same_files_again_and_keeps_their_permissions(old, n
     assert {stat.S_IMODE(file.stat().st_mode) for file in tmp_path.iterdir()} == {0o600}
 
 
+def test_new_files_have_the_usual_permissions(old, tmp_path):
+    (tmp_path / "usual").touch()
+    assert {file.stat().st_mode for file in old.folder.iterdir()} == {(tmp_path / "usual").stat().st_mode}
+
+
 def test_an_export_never_takes_the_place_of_one_with_another_name(old, new, tmp_path):
     write(old, tmp_path / "m.v1")
     write(old, tmp_path / "llama-3.1.onnx")

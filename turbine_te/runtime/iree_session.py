@@ -67,7 +67,7 @@ class IreeSession:
         except (RuntimeError, ValueError, OSError) as error:
             raise ArtifactError(f"'{path}' cannot run here: {error}") from error
         for file in self._parameters:
-            file.release_repacked()
+            file.release_pages()
         self._save, self._restore = map(module.lookup_function, (SAVE_FUNCTION, RESTORE_FUNCTION))
         self._functions: dict[str, _Function] = {}
         for variant in self.manifest.variants:

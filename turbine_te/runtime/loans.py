@@ -7,6 +7,7 @@ begun to shut down by then, the process aborts, as it does if a daemon thread co
 import atexit
 import ctypes
 import os
+import sys
 import threading
 import time
 import weakref
@@ -73,5 +74,12 @@ def _wait_for_workers() -> None:
     _abandon()  # so that no worker can be the last to hold what is still in use
     disable_leak_checker()  # the shared devices live as long as the process, and it would list them
     deadline = time.monotonic() + _PATIENCE
-    while any(lent() is not None for lent in list(_recent)) and time.monotonic() < deadline:
+    while _is_worker_busy() and time.monotonic() < deadline:
         time.sleep(0.001)
+
+
+def _is_worker_busy() -> bool:
+    if any(lent() is not None for lent in list(_recent)):
+        return True
+    # Freeing a mapping or a tensor gives up the GIL half-way. Until it is done, the worker has a thread state.
+    return bool(_recent and sys._current_exceptions().keys() - {thread.ident for thread in threading.enumerate()})

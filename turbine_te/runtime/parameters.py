@@ -52,8 +52,11 @@ def write_archive(path: Path, tensors: Mapping[str, Array], export_id: str | Non
 
 
 def save_index(index: rt.ParameterIndex, path: Path) -> None:
+    path.touch()
+    usual = path.stat().st_mode  # IREE's own would keep other users from reading it
     try:
         index.create_archive_file(str(path))
+        path.chmod(usual)
     except (RuntimeError, ValueError, LookupError) as error:
         raise OSError(str(error)) from error
 
@@ -142,10 +145,10 @@ class ParameterFile:
             for spec, entry in self._found
         }
 
-    def release_repacked(self) -> None:
-        """Drops the pages of weights that now live in the kernels' layout; they would double the resident memory."""
-        read_once = [entry for spec, entry in self._found if spec.repacked and entry.is_file]
-        for entry in read_once if hasattr(mmap, "MADV_DONTNEED") else ():
+    def release_pages(self) -> None:
+        """What a module read at load now lives elsewhere, repacked or aligned. The rest is paged in as it is used."""
+        stored = [entry for _, entry in self._found if entry.is_file]
+        for entry in stored if hasattr(mmap, "MADV_DONTNEED") else ():
             address = np.asarray(entry.file_view).ctypes.data
             start, length = ctypes.c_void_p(address - address % mmap.PAGESIZE), ctypes.c_size_t(entry.length)
             ctypes.CDLL(None).madvise(start, length, mmap.MADV_DONTNEED)
