@@ -73,9 +73,9 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as name, torch.no_grad():
         folder = Path(name)
         if options.endless:
-            return endless(
-                ours(tte.quantize(model), folder / "fp8.vmfb", 512, options.threads)[0], text[0, :64], options.endless
-            )
+            run, _ = ours(tte.quantize(model), folder / "fp8.vmfb", 512, options.threads)
+            endless(run, text[0, :64], options.endless)
+            return
         engines = {"turbine_te FP8": ours(tte.quantize(model), folder / "fp8.vmfb", max_length, options.threads)}
         if options.float32:
             engines["turbine_te float32"] = ours(model, folder / "float32.vmfb", max_length, options.threads)
