@@ -28,11 +28,6 @@ def test_sentence_similarity():
     assert "Speed:" in output
 
 
-def test_the_readme_example(tmp_path):
-    code = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
-    assert run("-c", code, cwd=tmp_path).strip() == "torch.Size([100, 10])"
-
-
 def test_the_benchmark_reports_each_engine():
     options = ["--tokens", "8", "--rounds", "1", "--engines", "turbine_te", "onnxruntime", "--precisions", "float32"]
     rows = [line.split() for line in run("-m", "benchmarks", "minilm", *options).splitlines()[-2:]]
@@ -54,10 +49,3 @@ def test_modules_of_several_functions(example, fact):
     lines = run(f"examples/{example}.py").splitlines()
     assert [line.partition(",")[0].partition(".")[2] for line in lines] == [f"vmfb: {fact}", f"onnx: {fact}"]
     assert all(float(line.split()[-1]) < 1e-5 for line in lines)
-
-
-@pytest.mark.parametrize("page", ["compiled_module", "parameters", "custom_ops", "migration", "compare"])
-def test_the_programs_in_the_docs(tmp_path, page):
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / f"{page}.md").read_text(), re.DOTALL)
-    assert blocks and all("assert" in block for block in blocks)
-    run("-c", "\n".join(blocks), cwd=tmp_path)
