@@ -97,3 +97,16 @@ def test_the_ops_between_convolutions_follow_their_layout(build):
     }
     model, x, gate = Call(block, norm=norm, **convolutions), torch.randn(2, 3, 9, 22) * 4, torch.randn(20)
     assert_same(build(model, x, gate), model, x, gate)
+
+
+def test_transposed_convolutions(build):
+    layers = [
+        nn.ConvTranspose2d(3, 20, (4, 3), 2, (1, 2), (0, 1)),
+        nn.ConvTranspose2d(20, 6, (2, 3), (1, 3), (1, 0), groups=2, bias=False),
+        nn.ConvTranspose2d(20, 20, (2, 1), (2, 1), groups=20),
+    ]
+    model, shape = each_layer(layers), dict.fromkeys((0, 2, 3), Dim.DYNAMIC)
+    run = build(model, torch.ones(2, 20, 8, 9), dynamic_shapes=((shape,),))
+    assert run.manifest.tuned_ops["convolution"] == len(layers)
+    for sizes in [(2, 20, 4, 5), (3, 20, 11, 6)]:
+        assert_convolutions(run, model, torch.randn(sizes))

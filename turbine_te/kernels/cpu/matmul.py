@@ -61,7 +61,7 @@ class Matmul(CpuKernel):
     @property
     def streams(self) -> bool:
         """Whether the rows are known to be few."""
-        return self.rows is not None and self.rows <= _FEW_ROWS
+        return type(self) is Matmul and self.rows is not None and self.rows <= _FEW_ROWS
 
     @property
     def span(self) -> int:
@@ -86,12 +86,20 @@ class Convolution(Matmul):
     windows: Windows
     groups: int
 
-    @property
-    def streams(self) -> bool:
-        return False
+
+@dataclass(frozen=True, kw_only=True)
+class Batched(Matmul):
+    """So many products, one after the other in x, the weights and the result. Its sizes are rows and batches."""
+
+    name: ClassVar[str] = "batched"
+    batches: int | None
+
+    def workgroups(self, *sizes: Any) -> Any:
+        return ceil_div(sizes[0], _BLOCK_ROWS) * self.panels.count * sizes[1] + 1
 
 
 class _Workgroup:
+    batch: Index = 0
     panel: Value
     first_row: Index
     rows: Index
@@ -99,7 +107,9 @@ class _Workgroup:
     def __init__(self, kernel: Matmul, b: Builder) -> None:
         self.kernel, self.b, self.panels = kernel, b, kernel.panels
         panels, columns = kernel.panels, kernel.panels.count * kernel.panels.width
-        self.all_rows = rows = b.size(kernel.rows)
+        self.all_rows = b.size(kernel.rows)
+        self.batches = b.size(kernel.batches) if isinstance(kernel, Batched) else 1
+        rows = self.all_rows * self.batches
         self.blocks = ceil_div(panels.depth, kernel.scale_block or panels.depth)
         # The sum is cut into runs wherever its scales change, or its rows are not consecutive.
         self.run_steps = kernel.scale_block // panels.per_step if kernel.scale_block else panels.steps
@@ -111,7 +121,9 @@ class _Workgroup:
             self.x = Prepared(b, panels, scale_blocks, kernel.preparation)
         else:
             self.x = Matrix(b, panels, rows, scale_blocks)
-        self.weights = b.buffer(formats.STORAGE[panels.dtype], panels.count * panels.steps * panels.step_length)
+        self.weights = b.buffer(
+            formats.STORAGE[panels.dtype], self.batches * (panels.count * panels.steps * panels.step_length)
+        )
         self.weight_scale = b.buffer("f32", columns * self.blocks) if kernel.weight_scale else None
         self.bias = b.buffer("f32", columns) if kernel.bias else None
         self.formula = Evaluator(b, kernel.formula, kernel.dtype, rows, kernel.widths[0])
@@ -129,11 +141,11 @@ class _Workgroup:
                 self._stream(kernel.rows or 1)
                 self._finish(0, self.rows)
             return
-        for _ in b.when(self.all_rows > 0):
+        for _ in b.when(self.all_rows * self.batches > 0):
             self._take_share()
             for _ in b.when(self.rows > 0):
                 self.x.begin(self.first_row, self.rows, self.panel // (self.panels.count // self.groups))
-                may_be_few = kernel.rows is None and not isinstance(kernel, Convolution)
+                may_be_few = kernel.rows is None and type(kernel) is Matmul
                 for _ in b.when(may_be_few and self.all_rows <= _FEW_ROWS):
                     for _ in b.when(self.all_rows <= 1):
                         self._stream(1)
@@ -147,12 +159,15 @@ class _Workgroup:
         """The last share is split between two workgroups, so that workers end together when the count is odd."""
         b, rows, height = self.b, self.all_rows, self.b.isa.tile_rows
         blocks = ceil_div(rows, _BLOCK_ROWS)
-        last = blocks * self.panels.count - 1
+        last = blocks * self.panels.count * self.batches - 1
         share = b.workgroup().at_most(last)
         # Blocks are made equal, so that none is left with a row or two.
         block_rows = round_up(ceil_div(rows, blocks), height)
-        top = share // self.panels.count * block_rows
-        bottom = (top + block_rows).at_most(rows)
+        block = share // self.panels.count
+        if isinstance(self.kernel, Batched):
+            self.batch, block = block // blocks, block % blocks
+        top = block * block_rows + self.batch * rows
+        bottom = (top + block_rows).at_most((self.batch + 1) * rows)
         middle = (top + round_up(ceil_div(block_rows, 2), height)).at_most(bottom)
         self.panel, self.first_row = share % self.panels.count, (b.workgroup() > last).select(middle, top)
         self.rows = b.workgroup().equals(last).select(middle, bottom) - self.first_row
@@ -188,7 +203,7 @@ class _Workgroup:
 
         for first in b.range(0, panels.steps, chunk):
             steps = minimum(panels.steps - first, chunk)
-            start = self.panel * panels.steps + first
+            start = (self.panel + self.batch * panels.count) * panels.steps + first
             if decoded:
                 for step in b.range(0, steps):
                     for column, vector in enumerate(panels.load_step(self.weights, start + step)):

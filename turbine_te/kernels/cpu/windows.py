@@ -23,7 +23,10 @@ class Axis:
         """Whether a tap may lie outside the input, as one also may in a pooling that rounds its count up."""
         if self.size is None or self.count is None:
             return True
-        return self.padding > 0 or (self.count - 1) * self.stride + (self.taps - 1) * self.dilation >= self.size
+        return (
+            self.padding > 0
+            or (self.count - 1) * self.stride + (self.taps - 1) * self.dilation - self.padding >= self.size
+        )
 
 
 @dataclass(frozen=True)

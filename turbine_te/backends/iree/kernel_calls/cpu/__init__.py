@@ -4,7 +4,9 @@ from functools import partial
 
 from turbine_te.backends.iree.kernel_calls.attention import find_attention
 from turbine_te.backends.iree.kernel_calls.cpu.attention import replace_attention
+from turbine_te.backends.iree.kernel_calls.cpu.batched import find_batched_product, replace_batched_product
 from turbine_te.backends.iree.kernel_calls.cpu.cache import replace_cached_attention, replace_move
+from turbine_te.backends.iree.kernel_calls.cpu.last_axis import find_last_axis, replace_last_axis
 from turbine_te.backends.iree.kernel_calls.cpu.matmul import prepare_single_rows, replace_products
 from turbine_te.backends.iree.kernel_calls.cpu.rotary import replace_rotation
 from turbine_te.backends.iree.kernel_calls.cpu.windows import replace_windowed_ops
@@ -31,5 +33,7 @@ def use_kernels(function: Function, isa: Isa) -> None:
     replace_windowed_ops(function, isa)
     replace_each(function, find_norm, partial(replace_norm, function, rows))
     replace_products(function, isa, rows)
+    replace_each(function, find_batched_product, partial(replace_batched_product, function, isa))
+    replace_each(function, find_last_axis, partial(replace_last_axis, function, isa))
     finish_calls(function)
     prepare_single_rows(function)

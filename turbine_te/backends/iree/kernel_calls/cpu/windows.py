@@ -1,5 +1,6 @@
 """Calls of the kernels for convolution and pooling."""
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -15,24 +16,26 @@ from torch.utils._python_dispatch import _disable_current_modes
 from turbine_te.backends.iree.kernel_calls.call import FLOATS, KernelCaller, calling, has_fixed_sizes, is_empty
 from turbine_te.backends.iree.kernel_calls.cpu.channels_last import channels_last, follow, replace_by_channels_last
 from turbine_te.backends.iree.kernel_calls.cpu.formula import formula_operands
+from turbine_te.dynamo.decompositions import Decompositions
 from turbine_te.dynamo.decompositions.pooling import per_axis
 from turbine_te.dynamo.fusion import Formula, find_formula
 from turbine_te.dynamo.nodes import arguments, value_of
 from turbine_te.dynamo.passes.simplify import simplify
 from turbine_te.dynamo.program import Function
-from turbine_te.dynamo.rewrite import recording
+from turbine_te.dynamo.rewrite import Recorder, recording
 from turbine_te.dynamo.sizes import static
 from turbine_te.kernels.cpu.isa import Isa
 from turbine_te.kernels.cpu.matmul import Convolution
 from turbine_te.kernels.cpu.panels import Panels, vectors_for
 from turbine_te.kernels.cpu.sliding import MAX_TAPS, Sliding
 from turbine_te.kernels.cpu.windows import Axis, Windows
-from turbine_te.kernels.kernel import Kernel, round_up
+from turbine_te.kernels.kernel import Kernel, ceil_div, round_up
 
 aten = torch.ops.aten
 _MAXIMA = {aten.max_pool1d.default: 1, aten.max_pool2d.default: 2, aten.max_pool3d.default: 3}
 _MEANS = {aten.avg_pool2d.default: 2, aten.avg_pool3d.default: 3}
 _SHORT_RUN = 16  # with fewer channels, the taps along the last axis are read as one
+_MOST_PHASES = 16  # of a transposed convolution, each of which is a kernel
 # From the operands, the windows and the count of rows: the kernel, less its formula, and its own operands.
 Plan = Callable[..., tuple[Callable[..., Kernel], list[Tensor | None]]]
 
@@ -63,10 +66,46 @@ def _hold_convolution(function: Function, isa: Isa, node: Node) -> None:
     given = arguments(node)
     x, weight = value_of([given["input"], given["weight"]])
     axes = _axes(x, value_of(node), weight.shape[2:], given["stride"], given["padding"], given["dilation"])
-    if axes and not given["transposed"] and has_fixed_sizes(*weight.shape, given["groups"]):
-        is_depthwise = weight.shape[0] == x.shape[1] == given["groups"] > 1 and math.prod(weight.shape[2:]) <= MAX_TAPS
-        plan = partial(_depthwise, isa) if is_depthwise else partial(_dense, isa, int(given["groups"]))
+    if not axes or not has_fixed_sizes(*weight.shape, given["groups"]):
+        return
+    is_depthwise = (
+        value_of(node).shape[1] == x.shape[1] == given["groups"] > 1 and math.prod(weight.shape[2:]) <= MAX_TAPS
+    )
+    joins_taps = given["groups"] == 1 and x.shape[1] < _SHORT_RUN and not given["transposed"]
+    plan = partial(_depthwise, isa) if is_depthwise else partial(_dense, isa, int(given["groups"]), bool(joins_taps))
+    if not given["transposed"]:
         _hold(function, node, plan, axes, given["weight"], given["bias"])
+    elif math.prod(axis.stride for axis in axes) <= _MOST_PHASES and all(
+        axis.dilation == 1 and axis.taps >= axis.stride for axis in axes
+    ):
+        _hold_transposed(function, node, plan, axes)
+
+
+def _hold_transposed(function: Function, node: Node, plan: Plan, axes: Sequence[Axis]) -> None:
+    """The results at each offset within the stride are an ordinary convolution with some of the taps, reversed."""
+    given, (batch, channels, *sizes), rank = arguments(node), value_of(node).shape, len(axes)
+    counts = [ceil_div(size, axis.stride) for size, axis in zip(sizes, axes, strict=True)]
+    with recording(function, node, Decompositions()) as recorder:
+        x, (weight, bias) = (
+            channels_last(recorder, node.args[0], rank + 2),
+            recorder.values([given["weight"], given["bias"]]),
+        )
+        weight, phases = weight.unflatten(0, (given["groups"], -1)).transpose(1, 2).flatten(0, 1), []
+        for offsets in itertools.product(*(range(axis.stride) for axis in axes)):
+            taps, own = weight, []
+            for place, (axis, offset, count) in enumerate(zip(axes, offsets, counts, strict=True), 2):
+                skipped, first = divmod(offset + axis.padding, axis.stride)
+                taps = aten.slice.Tensor(taps, place, first, None, axis.stride).flip(place)
+                length = int(taps.shape[place])
+                own.append(Axis(axis.size, static(count), length, 1, length - 1 - skipped, 1))
+            phases.append(_held(function, recorder, plan, own, [x, taps, bias], (batch, *counts, channels)))
+        for place, axis in reversed(list(enumerate(axes, 1))):
+            runs = [phases[first : first + axis.stride] for first in range(0, len(phases), axis.stride)]
+            phases = [torch.stack(run, place + 1).flatten(place, place + 1) for run in runs]
+        result = phases[0]
+        for place, size in enumerate(sizes, 1):
+            result = result.narrow(place, 0, size)
+        replace_by_channels_last(recorder, node, result)
 
 
 def _hold_pooling(function: Function, isa: Isa, node: Any) -> None:
@@ -105,9 +144,14 @@ def _hold(function: Function, node: Node, plan: Plan, axes: Sequence[Axis], *oth
     example = value_of(node)
     with recording(function, node) as recorder:
         operands = [channels_last(recorder, node.args[0], example.ndim), *recorder.values(others)]
-        with _disable_current_modes(), function.fake_mode:
-            result = torch.empty((example.shape[0], *example.shape[2:], example.shape[1]), dtype=example.dtype)
-        replace_by_channels_last(recorder, node, recorder.call(_windowed, (plan, axes, operands), {}, result))
+        shape = (example.shape[0], *example.shape[2:], example.shape[1])
+        replace_by_channels_last(recorder, node, _held(function, recorder, plan, axes, operands, shape))
+
+
+def _held(function: Function, recorder: Recorder, plan: Plan, axes: Sequence[Axis], operands: Any, shape: Any) -> Any:
+    with _disable_current_modes(), function.fake_mode:
+        result = torch.empty(shape, dtype=operands[0].dtype)
+    return recorder.call(_windowed, (plan, axes, operands), {}, result)
 
 
 def _call(caller: KernelCaller, node: Any, formula: Formula) -> Tensor:
@@ -126,13 +170,15 @@ def _depthwise(isa: Isa, windows: Windows, x: Tensor, weight: Tensor, bias: Tens
     return make, [x, weight.float().flatten(1).t(), None if bias is None else bias.float()]
 
 
-def _dense(isa: Isa, groups: int, windows: Windows, x: Tensor, weight: Tensor, bias: Tensor | None) -> Any:
+def _dense(
+    isa: Isa, groups: int, joins_taps: bool, windows: Windows, x: Tensor, weight: Tensor, bias: Tensor | None
+) -> Any:
     columns, group_channels = map(int, weight.shape[:2])
     weight, (*axes, last), channels = weight.movedim(1, -1), windows.axes, windows.channels
     paired = isa.bf16_dot and x.dtype == torch.bfloat16 and (groups == 1 or group_channels % 2 == 0)
     if paired and channels % 2:
         x, weight, channels = pad(x, (0, 1)), pad(weight, (0, 1)), channels + 1
-    if groups == 1 and channels < _SHORT_RUN and last.dilation == 1 and last.taps > 1:
+    if joins_taps and last.dilation == 1 and last.taps > 1:
         x = pad(x, (0, 0, last.padding, last.padding)) if last.padding else x
         last = replace(last, size=static(x.shape[-2]), taps=1, padding=0)
 
