@@ -40,12 +40,14 @@ def test_a_known_model_loads_as_transformers_own_class(repository, architectures
 @pytest.mark.parametrize(
     ("fields", "message"),
     [
+        ({"activation_function": "GELU"}, "does not know 'GELU'"),
+        ({"vocab_size": "8"}, "(?s)cannot load the config.*vocab_size"),
         ({"model_type": "own"}, "custom code"),
         ({"architectures": ["Own"]}, "Own, which is not one of transformers' models"),
         ({"architectures": ["AutoTokenizer"]}, "AutoTokenizer, which is not one of transformers' models"),
     ],
 )
-def test_a_model_that_needs_its_own_code_is_refused(repository, fields, message):
+def test_a_model_that_needs_its_own_code_or_has_a_wrong_setting_is_refused(repository, fields, message):
     configure(repository, **fields)
     with pytest.raises(ArtifactError, match=message):
         tte.from_pretrained(repository)

@@ -2,7 +2,6 @@
 
 import json
 import os
-import pickle
 from pathlib import Path
 from typing import Any
 
@@ -35,10 +34,7 @@ def from_pretrained(name_or_folder: str | os.PathLike[str], *, dtype: torch.dtyp
         raise UsageError("from_pretrained needs transformers", remedy="install turbine-te[hf]") from error
 
     source = os.fspath(name_or_folder)
-    try:
-        config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
-    except (OSError, ValueError, TypeError) as error:
-        raise ArtifactError(f"cannot load the config of '{source}': {error}") from error
+    config = _load(f"the config of '{source}'", transformers.AutoConfig, source)
     # A config may name a kernel on the hub for these, which transformers would download and run.
     config._attn_implementation = "eager" if config._attn_implementation == "eager" else None
     config._experts_implementation = None
@@ -54,18 +50,14 @@ def from_pretrained(name_or_folder: str | os.PathLike[str], *, dtype: torch.dtyp
                 f"'{source}' has FP8 weights, but no quantization config that says how they are scaled",
                 remedy="if turbine_te saved it, build and quantize the model in the same way, and call load_state_dict",
             )
-        options = {"config": config, "dtype": dtype or "auto", "trust_remote_code": False}
-        try:
-            return model_class.from_pretrained(source, **options).eval()
-        except (OSError, ValueError, RuntimeError, pickle.UnpicklingError) as error:
-            raise ArtifactError(f"cannot load '{source}': {error}") from error
+        return _load(f"'{source}'", model_class, source, config=config, dtype=dtype or "auto").eval()
 
     layout, tensors = read_layout(settings, side_file), _read_tensors(source)
     dtype = dtype or config.dtype or torch.float32
     layers = _take_fp8_layers(tensors, dtype)
     by_address = {tensors[f"{name}.weight"].data_ptr(): name for name in layers}
-    model, report = model_class.from_pretrained(
-        None, config=config, state_dict=tensors, dtype=dtype, output_loading_info=True, trust_remote_code=False
+    model, report = _load(
+        f"'{source}'", model_class, None, config=config, state_dict=tensors, dtype=dtype, output_loading_info=True
     )
     if report["missing_keys"]:
         raise ArtifactError(f"'{source}' lacks the tensors {', '.join(sorted(report['missing_keys']))}")
@@ -83,6 +75,14 @@ def from_pretrained(name_or_folder: str | os.PathLike[str], *, dtype: torch.dtyp
         model.generation_config = transformers.GenerationConfig.from_dict(generation)
     model.config.name_or_path = source
     return model.eval()
+
+
+def _load(what: str, kind: Any, source: str | None, **options: Any) -> Any:
+    try:
+        return kind.from_pretrained(source, trust_remote_code=False, **options)
+    except Exception as error:  # transformers refuses a file or a setting in any number of ways
+        problem = f"transformers does not know {error}" if isinstance(error, KeyError) else error
+        raise ArtifactError(f"cannot load {what}: {problem}") from error
 
 
 def _find(source: str, name: str) -> Path | None:
