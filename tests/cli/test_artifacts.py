@@ -173,7 +173,7 @@ def test_inspect_shows_kernels_and_embedded_bytes_for_another_machine(cli):
     lines = words_of(cli("inspect m.vmfb").out)
     assert lines[0].endswith("IREE on aarch64")
     assert {"linear 1 of 1", "scaled_matmul 1 of 1", "gelu 1 of 2"} <= set(lines)
-    assert re.search(r"left to IREE:.*gelu 1.*CPU features .*neon", " ".join(lines))
+    assert re.search(r"not tuned:.*gelu 1.*CPU features .*neon", " ".join(lines))
     for each in (lines, words_of(cli("inspect m.onnx").out)):
         assert {"embedded float8_e4m3fn 8.2 kB", "embedded float32 34.0 kB"} <= set(each)
 

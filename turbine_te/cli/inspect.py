@@ -93,7 +93,7 @@ def _kernels(manifest: Manifest) -> Iterator[str]:
     ops, tuned = Counter(manifest.ops), Counter(manifest.tuned_ops)
     yield from _columns([(name, f"{count} of {ops[name]}") for name, count in tuned.most_common()])
     if left := [f"{name}\N{NO-BREAK SPACE}{count}" for name, count in (ops - tuned).most_common()]:
-        lines = textwrap.wrap(f"left to IREE: {', '.join(left)}", _WIDTH, subsequent_indent="  ")
+        lines = textwrap.wrap(f"not tuned: {', '.join(left)}", _WIDTH, subsequent_indent="  ")
         yield from (line.replace("\N{NO-BREAK SPACE}", " ") for line in lines)
 
 

@@ -52,7 +52,7 @@ class LayerReport:
         if not self.outliers:
             return f"No layer stands out: the loss of {self.loss:.2%} is spread over all {len(self.layers)}."
         if len(self.outliers) == len(self.layers):
-            return f"Every layer loses more than rounding explains, {self.loss:.2%} in all: try another recipe."
+            return f"Every layer loses more than rounding explains, {self.loss:.2%} in all: check the scales."
         return f"The loss falls from {self.loss:.2%} to {self.mended_loss:.2%} with skip={self.skip}"
 
 
