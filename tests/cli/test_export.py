@@ -118,6 +118,8 @@ def test_several_functions_are_exported_and_run(cli, factories):
     np.save("x.npy", [2, 3])
     assert "Not compared" in cli("export", factories("Functions"), "-o m.onnx").err
     assert "[4. 9.]" in cli("run m.onnx x.npy --function square").out
+    Path("other.1.onnx").write_bytes(Path("m.onnx").read_bytes())
+    cli("export", factories("Functions"), "-o other.onnx", error="another file has it")
 
 
 def test_mistakes_are_named(cli, factories):

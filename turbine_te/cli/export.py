@@ -20,6 +20,7 @@ from turbine_te.dynamo.logs import quietly
 from turbine_te.errors import ExportError, UsageError
 from turbine_te.quantization import quantize
 from turbine_te.runtime.files import replacing
+from turbine_te.runtime.onnx_files import refuse_taken_names
 
 
 def main(options: Namespace) -> None:
@@ -33,6 +34,7 @@ def main(options: Namespace) -> None:
     with replacing(options.output) as scratch:
         if _is_onnx(options):
             with step("Writing ONNX"):
+                refuse_taken_names(options.output, len(exported.program.variants))
                 exported.save_onnx(scratch)
         else:
             with step(f"Compiling for {options.target or 'host'}"):

@@ -8,7 +8,15 @@ from onnx import helper
 
 from turbine_te.errors import ArtifactError
 from turbine_te.runtime import kinds
-from turbine_te.runtime.manifest import EXPORT_ID_MARK, MANIFEST_KEY, NEXT_SUFFIX, Manifest, ValueSpec, Variant
+from turbine_te.runtime.manifest import (
+    EXPORT_ID_MARK,
+    MANIFEST_KEY,
+    NEXT_SUFFIX,
+    Manifest,
+    ValueSpec,
+    Variant,
+    onnx_paths,
+)
 from turbine_te.runtime.manifest_reader import parse_manifest
 
 _REMEDY = "keep all the files of an export together, under their own names"
@@ -29,8 +37,17 @@ def manifest_of(model: onnx.ModelProto, path: Path) -> Manifest:
     return parse_manifest(text, path)
 
 
-def holds_further_function(path: Path) -> bool:
-    """Whether it is one of the files beside an export's first."""
+def refuse_taken_names(path: Path, count: int) -> None:
+    """Of the further files of an export to `path`. `llama-3.1.onnx` may well be a model of its own."""
+    for further in onnx_paths(path, count)[1:]:
+        if further.exists() and not _holds_further_function(further):
+            raise ArtifactError(
+                f"'{path}' needs the name '{further}' for one of its functions, and another file has it",
+                remedy="move that file, or choose another name",
+            )
+
+
+def _holds_further_function(path: Path) -> bool:
     try:
         model = read_model(path)
         return model.graph.name in [variant.function for variant in manifest_of(model, path).variants[1:]]

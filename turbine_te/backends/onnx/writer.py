@@ -22,14 +22,14 @@ from turbine_te.dynamo.passes.simplify import simplify
 from turbine_te.dynamo.program import Function, Program
 from turbine_te.dynamo.rewrite import apply_rules
 from turbine_te.dynamo.tensors import TensorTable
-from turbine_te.errors import ArtifactError, ExportError, UsageError
+from turbine_te.errors import ExportError, UsageError
 from turbine_te.ops.cache import ATTEND_TO_CACHE, MOVE_CACHE
 from turbine_te.ops.registry import BODIES
 from turbine_te.recipe import FP8_DTYPES
 from turbine_te.runtime import arrays
 from turbine_te.runtime.files import replacing
 from turbine_te.runtime.manifest import EXPORT_ID_MARK, MANIFEST_KEY, onnx_paths
-from turbine_te.runtime.onnx_files import holds_further_function
+from turbine_te.runtime.onnx_files import refuse_taken_names
 
 # The opsets that each runtime's spelling is valid in, and the default.
 _OPSETS = {"onnxruntime": (range(19, 25), 24), "tensorrt": (range(21, 25), 21)}
@@ -68,11 +68,7 @@ def save_onnx(program: Program, path: Path, runtime: str, opset: int | None) -> 
         builder = GraphBuilder(function, program.tensors, store.content, opset, for_tensorrt=runtime == "tensorrt")
         models.append(builder.build(variant))
     with replacing(path) as scratch:
-        if taken := [each for each in paths[1:] if each.exists() and not holds_further_function(each)]:
-            raise ArtifactError(
-                f"'{path}' needs the name '{taken[0]}' for one of its functions, and another file has it",
-                remedy="move that file, or choose another name",
-            )
+        refuse_taken_names(path, len(paths))
         if has_data or len(paths) > 1:
             manifest.export_id = store.write(scratch.parent, models)
         for model, each in zip(models, paths, strict=True):
