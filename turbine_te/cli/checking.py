@@ -55,8 +55,8 @@ def check(source: Source, reference: nn.Module | None, path: Path, options: Name
 
 
 def _why_it_cannot_run(path: Path) -> str | None:
+    manifest = read_manifest(path)
     try:
-        manifest = read_manifest(path)
         machine.check_fit(manifest)
         if manifest.gpu:
             choose_gpu(manifest.gpu)
