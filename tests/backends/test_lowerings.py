@@ -248,8 +248,9 @@ def test_antialiased_resizing_of_bytes(deploy):
         assert (got != wanted).float().mean() < 0.05
 
 
-def test_cross_entropy_with_one_target_for_any_batch(deploy):
+def test_reductions_of_filled_tensors_of_any_size(deploy):
     def forward(x):
-        return functional.cross_entropy(x, torch.full((x.shape[0],), 2))
+        square = x @ x.T
+        return functional.cross_entropy(x, torch.full((x.shape[0],), 2)), square + square @ torch.zeros_like(square)
 
     assert_same(deploy(Call(forward), torch.ones(4, 5), dynamic_shapes=(({0: AUTO},),)), forward, torch.randn(7, 5))

@@ -11,6 +11,7 @@ from turbine_te.backends.iree.lowerings import (
     products,
     reductions,
     sorting,
+    uniform,
 )
 from turbine_te.backends.rules import pooling, powers, promotion, search, sums
 from turbine_te.dynamo.decompositions import Decompositions
@@ -20,7 +21,7 @@ from turbine_te.ops.registry import BODIES
 @cache
 def lowerings() -> Decompositions:
     families = (
-        *(chains, powers, doubles, casts, elementwise, indexing),
+        *(chains, uniform, powers, doubles, casts, elementwise, indexing),
         *(pooling, products, sums, reductions, search, sorting),
     )
     return Decompositions(BODIES, promotion.rules(widen_halves=True), *(family.RULES for family in families))

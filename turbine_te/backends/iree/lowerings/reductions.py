@@ -8,24 +8,17 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._decomp import get_decompositions
-from torch.fx import Node
 
 from turbine_te.backends.iree.lowerings.casts import in_float32
-from turbine_te.backends.iree.lowerings.routines import stored
-from turbine_te.backends.rules.primitives import ELEMENTWISE
-from turbine_te.dynamo.decompositions.tools import recorder
 from turbine_te.dynamo.rewrite import Rules
 from turbine_te.dynamo.sizes import static
 
 aten = torch.ops.aten
 _SUMS = (aten.sum.dim_IntList, aten.mean.dim)
-_KEEP_UNIFORM = ELEMENTWISE | {aten.full, aten._to_copy, aten.expand, aten.permute, aten.reshape, aten.unsqueeze}
 
 
 def _reduction(op: Any, x: Tensor, dim: Sequence[int] | None = None, keepdim: bool = False, **options: Any) -> Any:
     """IREE cannot tile a reduction over several axes if one is dynamic, so they are merged first."""
-    if any(static(size) is None for size in x.shape) and _is_uniform(recorder().node_of(x)):
-        return op(stored(x), dim, keepdim, **options)  # IREE would put all of x on the stack
     is_whole = dim is None or (not dim and op is not aten.any.dims)
     axes = sorted(range(x.ndim) if is_whole else {axis % max(x.ndim, 1) for axis in dim or ()})
     if len(axes) < 2 or all(static(x.shape[axis]) is not None for axis in axes):
@@ -34,18 +27,6 @@ def _reduction(op: Any, x: Tensor, dim: Sequence[int] | None = None, keepdim: bo
     shape = [*(x.shape[axis] for axis in kept), math.prod(x.shape[axis] for axis in axes)]
     result = op(x.permute(kept + axes).reshape(shape), [-1], **options)
     return result.reshape([1 if axis in axes else size for axis, size in enumerate(x.shape)]) if keepdim else result
-
-
-def _is_uniform(node: Node) -> bool:
-    """Whether it is computed element by element from nothing but filled tensors."""
-    seen, pending = set(), [node]
-    while pending:
-        if (node := pending.pop()) not in seen:
-            if getattr(node.target, "overloadpacket", None) not in _KEEP_UNIFORM:
-                return False
-            seen.add(node)
-            pending += node.all_input_nodes
-    return True
 
 
 RULES: Rules = {
