@@ -135,7 +135,7 @@ def _check(model, inputs, run):
     grown = [_doubled(x, shape) for x, shape in zip(inputs, shapes, strict=True)]
     if any(new is not old for new, old in zip(grown, inputs, strict=True)) and _is_repeatable(model, grown):
         try:
-            _compare(model, grown, run)
+            _compare(model, grown, run, is_grown=True)
         except InputError as error:
             if "; got '" not in str(error):  # it ends a message about sizes
                 raise
@@ -147,7 +147,7 @@ def _doubled(x, shape):
     return x
 
 
-def _compare(model, inputs, run):
+def _compare(model, inputs, run, *, is_grown=False):
     ours, theirs = _copies(inputs), _copies(inputs)
     actual, expected = [*run(*ours), *ours], [*model(*theirs), *theirs]
     for number, (got, wanted) in enumerate(zip(actual, expected, strict=True)):
@@ -155,14 +155,25 @@ def _compare(model, inputs, run):
             getattr(wanted, "dtype", None) == getattr(got, "dtype", None) == torch.bfloat16
             and got.shape == wanted.shape
         ):
-            wanted = _nearer(got, wanted, _in_float32(model, inputs)[number])
+            wanted = _nearer(got, wanted, _widened(model, inputs, torch.bfloat16, torch.float32)[number])
         tolerance = _TOLERANCES.get(getattr(wanted, "dtype", None), {})
+        if (
+            is_grown
+            and tolerance
+            and got.shape == wanted.shape
+            and not got.allclose(wanted, equal_nan=True, **tolerance)
+        ):
+            # The samples' sums have many times as many terms now, and eager's own rounding can exceed the tolerance.
+            exact = _widened(model, inputs, torch.float32, torch.float64)[number]
+            tolerance = tolerance | {
+                "atol": tolerance["atol"] + 2 * (wanted - exact).nan_to_num(0, 0, 0).abs().max().item()
+            }
         torch.testing.assert_close(got, wanted, equal_nan=True, **tolerance, msg=f"result {number}: {{}}".format)
 
 
-def _in_float32(model, inputs):
-    wide = [each.float() if each.dtype == torch.bfloat16 else each for each in _copies(inputs)]
-    return [*model(*wide), *wide]
+def _widened(model, inputs, narrow, wide):
+    inputs = [each.to(wide) if each.dtype == narrow else each for each in _copies(inputs)]
+    return [*model(*inputs), *inputs]
 
 
 def _nearer(got, eager, exact):
