@@ -64,7 +64,7 @@ def test_the_readme_s_example(environment, clone, tmp_path, source):
     if source == "wheel":
         shell(f"pip wheel --no-deps '{clone}' && pip install turbine_te-*.whl", tmp_path, environment)
     else:
-        shell(f"pip install 'turbine-te[hf,onnx] @ git+{clone.as_uri()}'", tmp_path, environment)
+        shell(f"pip install 'git+{clone.as_uri()}'", tmp_path, environment)
     example = next(block.text for block in blocks_of("README.md") if block.language == "python")
     (tmp_path / "example.py").write_text(example)
     assert shell("python example.py", tmp_path, environment).strip() == "torch.Size([100, 10])"

@@ -134,12 +134,16 @@ def _old_triangular_solve(
     return x, a.expand(*x.shape[:-2], *a.shape[-2:])
 
 
+def _old_cholesky(a: Tensor, upper: bool = False) -> Any:
+    return cholesky(a, upper=upper, check_errors=True)[0]
+
+
 RULES: Rules = in_float64(
     {
         aten.linalg_solve_triangular.default: solve_triangular,
         aten.triangular_solve.default: _old_triangular_solve,
         aten.linalg_cholesky_ex.default: cholesky,
-        aten.cholesky.default: lambda a, upper=False: cholesky(a, upper=upper, check_errors=True)[0],
+        **({aten.cholesky.default: _old_cholesky} if hasattr(aten, "cholesky") else {}),  # torch 2.14 has dropped it
         aten.linalg_lu_factor_ex.default: lu_factor,
         aten.geqrf.default: householder,
         aten.ormqr.default: times_q,
