@@ -43,6 +43,11 @@ class RowKernel(Kernel):
     dtype: torch.dtype
     norm: Norm | None = None
     quantization: Quantization | None = None
+    stores_norm: bool = True  # if not, the normalized x is no result
+
+    @property
+    def can_hold_a_row(self) -> bool:
+        return True
 
     @property
     def blocks(self) -> int:

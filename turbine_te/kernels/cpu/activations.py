@@ -18,7 +18,7 @@ class Run(NamedTuple):
 
 class Matrix:
     def __init__(self, b: Builder, panels: Panels, rows: Index, scale_blocks: int) -> None:
-        self._steps = panels.steps
+        self.row_steps = panels.steps  # from one row to the next, as a rule
         self.values = b.buffer(panels.operand, rows * panels.steps)
         self.scales = b.buffer("f32", rows * scale_blocks) if scale_blocks else None
 
@@ -28,14 +28,14 @@ class Matrix:
 
     def runs(self, number: Value) -> Callable[[Index], Run]:
         """That run of each row, counted from the workgroup's first."""
-        return lambda row: Run((self._first_row + row) * self._steps)
+        return lambda row: Run((self._first_row + row) * self.row_steps)
 
 
 class Prepared(Matrix):
     """A single row, which each workgroup normalizes and quantizes for itself. That costs less than a dispatch."""
 
     def __init__(self, b: Builder, panels: Panels, scale_blocks: int, preparation: Rows) -> None:
-        self._b, self._steps = b, panels.steps
+        self._b, self.row_steps = b, panels.steps
         self._passes = RowPasses(preparation, b, 1, b.scratch)
         self.values = b.scratch("i32", panels.steps) if panels.paired else self._passes.values
         if preparation.quantization and preparation.quantization.dynamic:
@@ -47,8 +47,8 @@ class Prepared(Matrix):
         super().begin(0, rows, group)
         b, made = self._b, self._passes.values
         self._passes.run(b.index(0))
-        for step in b.range(0, self._steps, b.isa.lanes) if made is not self.values else ():
-            left = self._steps - step if self._steps % b.isa.lanes else None
+        for step in b.range(0, self.row_steps, b.isa.lanes) if made is not self.values else ():
+            left = self.row_steps - step if self.row_steps % b.isa.lanes else None
             pairs = made.load(step * 2, 2 * b.isa.lanes, None if left is None else left * 2)
             self.values.store(step, pairs.bitcast("i32"), left)
 
@@ -60,6 +60,7 @@ class Windowed(Matrix):
         self._b, self._walker = b, Walker(windows, b, rows)
         self._pixel_steps, self._run_steps = windows.channels // panels.per_step, panels.steps // windows.taps
         self.values, self.scales = b.buffer(panels.operand, self._walker.pixels * self._pixel_steps), None
+        self.row_steps = self._pixel_steps * windows.axes[-1].stride
         self._origins = [IndexTable(b, most_rows) for _ in range(1 + len(windows.axes))]
 
     def begin(self, first_row: Index, rows: Index, group: Index) -> None:

@@ -180,9 +180,10 @@ class Buffer:
             mask = b.mask(count, value.type.lanes)
             b.emit(f"vector.maskedstore {place}, {mask}, {value} : {self.memref}, {mask.type}, {value.type}")
 
-    def prefetch(self, offset: Index, level: int = 1) -> None:
+    def prefetch(self, offset: Index, level: int = 1, *, write: bool = False) -> None:
         """Asks for a line in the cache of that level. An offset past the end is harmless."""
-        self.builder.emit(f"memref.prefetch {self._at(offset)}, read, locality<{4 - level}>, data : {self.memref}")
+        kind = f"{'write' if write else 'read'}, locality<{4 - level}>, data"
+        self.builder.emit(f"memref.prefetch {self._at(offset)}, {kind} : {self.memref}")
 
     def _at(self, offset: Index) -> str:
         return f"{self.name}[{self.builder.index(offset)}]"
@@ -255,7 +256,7 @@ class Builder:
         return self.define(f"vector.create_mask {self.index(count)} : {Type('i1', lanes)}", Type("i1", lanes))
 
     def workgroup(self) -> Value:
-        return self.define("stream.dispatch.workgroup.id[0] : index", INDEX)
+        return self.define("stream.dispatch.workgroup.id[1] : index", INDEX)
 
     def size(self, known: int | None) -> Index:
         """A size: an argument, unless it is known now."""

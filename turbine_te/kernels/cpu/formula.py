@@ -24,7 +24,7 @@ class Evaluator:
     def prefetch(self, row: Index, column: Index) -> None:
         for place, buffer in self._buffers.items():
             if self._steps[place].op == TENSOR:
-                buffer.prefetch(row * self._columns + column, 2)
+                buffer.prefetch(row * self._columns + column)
 
     def __call__(
         self, source: Value, row: Index, column: Index, count: Index | None, partner: Value | None = None

@@ -3,12 +3,14 @@
 from abc import abstractmethod
 from dataclasses import dataclass
 
-from turbine_te.kernels.cpu.builder import Builder
+from turbine_te.kernels.cpu.builder import INDEX, Builder
 from turbine_te.kernels.cpu.isa import Isa
 from turbine_te.kernels.kernel import Kernel
 
 # The stack of an IREE worker. Our kernels use at most 80 KiB of it.
 STACK_LIMIT = 128 * 1024
+# A worker claims so many workgroups at once, which would leave others idle. So all but one of each run are empty.
+_CLAIMED = 8
 
 
 @dataclass(frozen=True)
@@ -23,13 +25,15 @@ class CpuKernel(Kernel):
 
     def render(self, symbol: str) -> str:
         b = Builder(self.isa)
-        self.emit(b)
+        for _ in b.when(b.define("stream.dispatch.workgroup.id[0] : index", INDEX).equals(0)):
+            self.emit(b)
         # The default pipeline lowers the code as it stands, with no tiling of its own.
         return f"""
 stream.executable private @{symbol} {{
   stream.executable.export public @{symbol} workgroups(%count: index) -> (index, index, index) {{
     %one = arith.constant 1 : index
-    stream.return %count, %one, %one : index, index, index
+    %claimed = arith.constant {_CLAIMED} : index
+    stream.return %claimed, %count, %one : index, index, index
   }}
   builtin.module {{
     func.func @{symbol}({", ".join(b.arguments)}) attributes {{

@@ -6,7 +6,7 @@ is then used once and memory sets the pace.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, ClassVar
@@ -16,7 +16,7 @@ import torch
 from turbine_te.dynamo.fusion import Step
 from turbine_te.kernels.cpu import formats
 from turbine_te.kernels.cpu.activations import Matrix, Prepared, Windowed
-from turbine_te.kernels.cpu.builder import Builder, Index, Value, minimum
+from turbine_te.kernels.cpu.builder import Buffer, Builder, Index, Value, minimum
 from turbine_te.kernels.cpu.formula import PARTNER, UNCHANGED, Evaluator
 from turbine_te.kernels.cpu.kernel import CpuKernel
 from turbine_te.kernels.cpu.panels import Panels
@@ -62,6 +62,11 @@ class Matmul(CpuKernel):
     def streams(self) -> bool:
         """Whether the rows are known to be few."""
         return type(self) is Matmul and self.rows is not None and self.rows <= _FEW_ROWS
+
+    @property
+    def reach(self) -> int:
+        """The columns of a result that one panel yields."""
+        return self.panels.width // (1 + any(step.op == PARTNER for step in self.formula))
 
     @property
     def span(self) -> int:
@@ -220,6 +225,8 @@ class _Workgroup:
 
             for top in b.range(0, self.rows, height):
                 bottom = (top + height).at_most(self.rows)
+                for _ in b.when(first + chunk >= panels.steps):
+                    self._prefetch_results(top, bottom)
                 for _ in b.when(bottom - top >= height - 1):
                     self._add_tile(top, height, first, steps, partial(load, top))
                 # A tile that would be partly past the end gives way to lower ones.
@@ -245,6 +252,12 @@ class _Workgroup:
             count = (number * length + length).at_most(first + steps) - start
             runs = list(map(self.x.runs(number), rows))
 
+            if height == b.isa.tile_rows and not self.kernel.streams:
+                # The next tile's rows are too far apart for the processor to foresee, and often in another's cache.
+                for step in b.range(start + height * self.x.row_steps, start + height * self.x.row_steps + count, _CACHE_LINE // 4):
+                    for run in runs:
+                        self.x.values.prefetch(run.base + step)
+
             def operands(offset: Value, start: Value = start, runs: list[Any] = runs) -> Operands:
                 step = start + offset
                 return [partial(self.x.values.load, run.base + step) for run in runs], load(step)
@@ -266,25 +279,36 @@ class _Workgroup:
             value = value * formats.load_floats(self.weight_scale, place)
         return value
 
+    def _prefetch_results(self, top: Index, bottom: Index) -> None:
+        b, line = self.b, _CACHE_LINE // self.kernel.dtype.itemsize
+        for result, width, left, filled in self._columns():
+            for row in b.range(self.first_row + top, self.first_row + bottom):
+                for column in b.range(left, left + filled, line):
+                    result.prefetch(row * width + column, write=True)
+                    self.formula.prefetch(row, column)
+
     def _finish(self, top: Index, bottom: Index) -> None:
-        b, kernel = self.b, self.kernel
-        has_partner = any(step.op == PARTNER for step in kernel.formula)
-        reach, first_panel = self.panels.width // (1 + has_partner), 0
-        for result, width in zip(self.results, kernel.widths, strict=True):
+        b, lanes, reach = self.b, self.b.isa.lanes, self.kernel.reach
+        for result, width, left, filled in self._columns():
+            for row in b.range(top, bottom):
+                for column in b.range(0, filled, lanes):
+                    count = filled - column if width // self.groups % lanes else None
+                    partner = self._total(row, column + reach) if reach < self.panels.width else None
+                    at = self.first_row + row, left + column
+                    value = self.formula(self._total(row, column), *at, count, partner)
+                    formats.store_floats(result, at[0] * width + at[1], value, count)
+
+    def _columns(self) -> Iterator[tuple[Buffer, int, Value, Index]]:
+        """The result that this panel belongs to, its width, and the panel's first column and count of them."""
+        reach, first_panel = self.kernel.reach, 0
+        for result, width in zip(self.results, self.kernel.widths, strict=True):
             group_width = width // self.groups
             group_panels, panel = ceil_div(group_width, reach), self.panel - first_panel
             first_panel += group_panels * self.groups
-            for _ in b.when(len(self.results) == 1 or (panel >= 0) & (self.panel < first_panel)):
+            for _ in self.b.when(len(self.results) == 1 or (panel >= 0) & (self.panel < first_panel)):
                 within = panel % group_panels * reach
-                left = panel // group_panels * group_width + within
                 filled = minimum(group_width - within, reach) if group_width % reach else reach
-                for row in b.range(top, bottom):
-                    for column in b.range(0, filled, b.isa.lanes):
-                        count = filled - column if group_width % b.isa.lanes else None
-                        partner = self._total(row, column + reach) if has_partner else None
-                        at = self.first_row + row, left + column
-                        value = self.formula(self._total(row, column), *at, count, partner)
-                        formats.store_floats(result, at[0] * width + at[1], value, count)
+                yield result, width, panel // group_panels * group_width + within, filled
 
     def _total(self, row: Value, column: Value) -> Value:
         value = formats.load_floats(self.sums, row * self.panels.width + column)

@@ -15,11 +15,16 @@ from turbine_te.kernels.rows import Norm, Quantization, RowKernel
 from turbine_te.recipe import MIN_SCALE
 
 _WORKGROUP_ELEMENTS = 8192
+_STACK_WIDTH = 16384
 _CHAINS = 4  # independent running totals, to hide the latency of each
 
 
 @dataclass(frozen=True)
 class Rows(RowKernel, CpuKernel):
+    @property
+    def can_hold_a_row(self) -> bool:
+        return self.width <= _STACK_WIDTH
+
     @property
     def block_rows(self) -> int:
         return max(1, _WORKGROUP_ELEMENTS // self.width)
@@ -45,22 +50,27 @@ class RowPasses:
         self._weight = b.buffer("f32", kernel.width) if norm and norm.weight else None
         self._bias = b.buffer("f32", kernel.width) if norm and norm.bias else None
         given = b.buffer("f32", rows * kernel.blocks) if quantization and not quantization.dynamic else None
-        self.values = self._normalized = allocate(element, rows * kernel.width) if norm else self._x
+        self._normalized = self._x
+        if norm:
+            length = kernel.width
+            self._normalized = allocate(element, rows * length) if kernel.stores_norm else b.scratch(element, length)
+        self.values = self._normalized
         if quantization:
             self.values = allocate(formats.STORAGE[quantization.dtype], rows * quantization.width)
             self.scales = given or allocate("f32", rows * kernel.blocks)
 
     def run(self, row: Value) -> None:
         b, width, blocks, quantization = self._b, self._kernel.width, self._kernel.blocks, self._kernel.quantization
+        start = row * width if self._kernel.stores_norm else b.index(0)
         if norm := self._kernel.norm:
-            _normalize(_Span(self._x, row * width, width), norm, self._weight, self._bias, self._normalized)
+            _normalize(_Span(self._x, row * width, width), norm, self._weight, self._bias, self._normalized, start)
         if not quantization:
             return
         whole, rest = divmod(width, quantization.block)
-        for start, stop, length in ((0, whole, quantization.block), (whole, blocks, rest)):
-            for block in b.range(start, stop) if stop > start else ():
+        for first, stop, length in ((0, whole, quantization.block), (whole, blocks, rest)):
+            for block in b.range(first, stop) if stop > first else ():
                 column = block * quantization.block
-                span = _Span(self._normalized, row * width + column, length)
+                span = _Span(self._normalized, start + column, length)
                 scale = _scale(span, quantization, self.scales, row * blocks + block)
                 _quantize(span, quantization, scale, self.values, row * quantization.width + column)
         if quantization.width > width:
@@ -107,7 +117,7 @@ class _Span:
         return formats.load_floats(self.source, self.start + column, count)
 
 
-def _normalize(span: _Span, norm: Norm, weight: Buffer | None, bias: Buffer | None, result: Buffer) -> None:
+def _normalize(span: _Span, norm: Norm, weight: Buffer | None, bias: Buffer | None, result: Buffer, start: Value) -> None:
     def average(term: Callable[[Value], Value]) -> Value:
         return span.reduce(term, Value.__add__) / span.length
 
@@ -119,7 +129,7 @@ def _normalize(span: _Span, norm: Norm, weight: Buffer | None, bias: Buffer | No
             value = value * formats.load_floats(weight, column, count)
         if bias:
             value = value + formats.load_floats(bias, column, count)
-        formats.store_floats(result, span.start + column, value, count)
+        formats.store_floats(result, start + column, value, count)
 
 
 def _scale(span: _Span, quantization: Quantization, scales: Buffer, place: Value) -> Value:

@@ -23,7 +23,6 @@ _INFINITY = tl.constexpr(float("inf"))
 
 @dataclass(frozen=True)
 class Rows(RowKernel, CudaKernel):
-    stores_norm: bool = True  # if not, the normalized x is no result
 
     @property
     def padded_width(self) -> int:

@@ -10,7 +10,7 @@ from turbine_te.backends.iree.kernel_calls.attention import AttentionCall, find_
 from turbine_te.backends.iree.kernel_calls.call import call_kernel
 from turbine_te.backends.iree.kernel_calls.norm import find_norm
 from turbine_te.backends.iree.kernel_calls.product import Product, find_product
-from turbine_te.backends.iree.kernel_calls.rows import RowKernels, fuse_norm_with_quantization, replace_norm
+from turbine_te.backends.iree.kernel_calls.rows import RowKernels, drop_unused_norms, fuse_norm_with_quantization, replace_norm
 from turbine_te.dynamo.fusion import unreshaped
 from turbine_te.dynamo.nodes import remove_dead_nodes
 from turbine_te.dynamo.passes.fold_constants import FOLD
@@ -47,6 +47,7 @@ def replace_each(
 def finish_calls(function: Function) -> None:
     simplify(function)
     fuse_norm_with_quantization(function)
+    drop_unused_norms(function)
     # Operands that are constant are prepared ahead of time.
     for node in function.graph.find_nodes(op="call_function", target=call_kernel):
         for operand in node.all_input_nodes:

@@ -79,3 +79,14 @@ def fuse_norm_with_quantization(function: Function) -> None:
             for item in list(node.users):
                 item.args = (producer, item.args[1] + 1)
     remove_dead_nodes(function.graph)
+
+
+def drop_unused_norms(function: Function) -> None:
+    """Spares a kernel from writing a norm's result when only its codes are used."""
+    for node in function.graph.find_nodes(op="call_function", target=call_kernel):
+        kernel, items = node.args[0], list[Any](node.users)
+        if isinstance(kernel, RowKernel) and kernel.norm and kernel.can_hold_a_row and all(item.args[1] > 0 for item in items):
+            node.update_arg(0, replace(kernel, stores_norm=False))
+            node.meta["val"] = node.meta["val"][1:]
+            for item in items:
+                item.update_arg(1, item.args[1] - 1)

@@ -7,6 +7,7 @@ from turbine_te.backends.iree.kernel_calls.cpu.attention import replace_attentio
 from turbine_te.backends.iree.kernel_calls.cpu.batched import find_batched_product, replace_batched_product
 from turbine_te.backends.iree.kernel_calls.cpu.cache import replace_cached_attention, replace_move
 from turbine_te.backends.iree.kernel_calls.cpu.last_axis import find_last_axis, replace_last_axis
+from turbine_te.backends.iree.kernel_calls.cpu.lookup import find_lookup, replace_lookup
 from turbine_te.backends.iree.kernel_calls.cpu.matmul import prepare_single_rows, replace_products
 from turbine_te.backends.iree.kernel_calls.cpu.rotary import replace_rotation
 from turbine_te.backends.iree.kernel_calls.cpu.windows import replace_windowed_ops
@@ -35,5 +36,6 @@ def use_kernels(function: Function, isa: Isa) -> None:
     replace_products(function, isa, rows)
     replace_each(function, find_batched_product, partial(replace_batched_product, function, isa))
     replace_each(function, find_last_axis, partial(replace_last_axis, function, isa))
+    replace_each(function, partial(find_lookup, isa), partial(replace_lookup, function))
     finish_calls(function)
     prepare_single_rows(function)

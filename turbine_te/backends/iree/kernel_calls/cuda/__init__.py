@@ -8,7 +8,6 @@ from turbine_te.backends.iree.kernel_calls.cuda.cache import replace_cached_atte
 from turbine_te.backends.iree.kernel_calls.cuda.joint import join_products
 from turbine_te.backends.iree.kernel_calls.cuda.matmul import replace_product
 from turbine_te.backends.iree.kernel_calls.cuda.position import keep_position_on_gpu
-from turbine_te.backends.iree.kernel_calls.cuda.rows import drop_unused_norms
 from turbine_te.backends.iree.kernel_calls.replace import replace_ops
 from turbine_te.backends.iree.kernel_calls.rows import RowKernels
 from turbine_te.dynamo.program import Function
@@ -26,6 +25,5 @@ def use_kernels(function: Function, gpu: Gpu) -> None:
     replace_ops(
         function, partial(replace_product, function, gpu, rows), partial(replace_attention, function, gpu), rows
     )
-    drop_unused_norms(function)
     join_products(function)
     mark_unaligned(function)
