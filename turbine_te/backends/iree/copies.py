@@ -12,6 +12,7 @@ from iree.compiler import ir
 from iree.compiler.dialects import arith, linalg
 from torch.fx import Node
 
+from turbine_te.backends.iree.kernel_calls.call import overwritten_by
 from turbine_te.backends.iree.scalars import constant, create
 from turbine_te.dynamo.program import Function
 
@@ -44,8 +45,8 @@ class Lineage:
         nodes = [node for each in function.with_regions for node in each.graph.nodes]
         self._origins: dict[Any, Node] = {}
         for node in nodes:
-            continues = is_write(node) or node.target is aten.reshape.default
-            self._origins[node] = self._origins[node.args[0]] if continues else node
+            before = node.args[0] if is_write(node) or node.target is aten.reshape.default else overwritten_by(node)
+            self._origins[node] = node if before is None else self._origins[before]
         targets = (node.args[0] for node in nodes if is_write(node))
         self._overwritten = {_before_reshapes(each) for each in targets if is_written_in_place(each)}
         updates = function.outputs.updates

@@ -7,7 +7,7 @@ from torch.fx import Node
 
 from turbine_te.backends.iree.host_code import FENCE, VIEW, HostCode, Value, parameters, typed, types
 from turbine_te.backends.iree.importer import returned
-from turbine_te.backends.iree.kernel_calls import call_kernel
+from turbine_te.backends.iree.kernel_calls.call import call_kernel, overwritten_by
 from turbine_te.backends.iree.syntax import builtin_type, element_type, reference, torch_type
 from turbine_te.dynamo.nodes import ancestors, value_of
 from turbine_te.dynamo.program import STORED, EntryPoint, Function
@@ -80,7 +80,7 @@ def _appended_for_results(function: Function) -> set[Node]:
     """What kernels write in place on the way to the results, as to a cache. Waiting for the results waits for that."""
     needed = ancestors(each for each in function.outputs.results if isinstance(each, Node))
     calls = (node for node in needed if node.target is call_kernel)
-    return {item for node in calls for item in node.users if item.args[1] < node.args[0].overwritten_operands}  # type: ignore[union-attr]
+    return {item for node in calls for item in node.users if overwritten_by(item)}
 
 
 def _choice(entry: EntryPoint) -> tuple[HostCode, list[Value]]:

@@ -51,7 +51,7 @@ def build_module(program: Program, target: Target | None, context: ir.Context) -
     if target:
         mark_narrow_weights(program)
         for function in program.functions:
-            use_kernels(function, target.processor)
+            use_kernels(function, target.processor, has_cache=program.language_model is not None)
     tuned = [node for node in nodes if node._erased]
     prepare, prepared, _ = fold_constants(program)
     outermost = [*program.variants, *([prepare] if prepared else [])]

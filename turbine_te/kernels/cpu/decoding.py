@@ -19,10 +19,10 @@ _AHEAD = 2  # blocks of keys
 
 @dataclass(frozen=True)
 class Decoding(AttentionKernel, CpuKernel):
-    """Operands: the query of `[head, depth]`; if it `writes`, the last position's key and value; if it `rotates`,
-    float32 cosines and sines for the query and that key; keys and values of `[position, head, depth]`.
+    """Operands: the int64 position; the query of `[head, depth]`; if it `writes`, that position's key and value; if it
+    `rotates`, float32 cosines and sines for the query and that key; keys and values of `[position, head, depth]`.
 
-    Its size is the number of keys. A workgroup owns one head of the query.
+    A workgroup owns one head of the query. At a position outside the cache nothing is written, and the call must fail.
     """
 
     name: ClassVar[str] = "decoding"
@@ -40,7 +40,8 @@ class Decoding(AttentionKernel, CpuKernel):
         return self.heads
 
     def emit(self, b: Builder) -> None:
-        lanes, length, head = b.isa.lanes, b.index(b.size(None)).at_least(1).at_most(self.capacity), b.workgroup()
+        lanes, head, own = b.isa.lanes, b.workgroup(), b.buffer("i64", 1).load(0).convert("index_cast", "index")
+        length = own.at_least(0).at_most(self.capacity - 1) + 1
         element, depths = formats.STORAGE[self.dtype], (self.depth, self.value_depth)
         given = b.buffer(formats.STORAGE[self.query_dtype], self.heads * self.depth)
         fresh = [b.buffer(element, self.key_heads * depth) for depth in depths if self.writes]
@@ -92,8 +93,9 @@ class Decoding(AttentionKernel, CpuKernel):
             query.store(column, value, part)
         # Heads that share a key all write it, with the same bits, so that none waits for another.
         for new, cache, depth, angles in zip(fresh, (keys, values), depths, (tables, []), strict=False):
-            for column, part, value in rotated(new, key_head * depth, depth, angles, 0):
-                formats.store_floats(cache, row(length - 1, depth) + column, value, part)
+            for _ in b.when(own.equals(length - 1)):
+                for column, part, value in rotated(new, key_head * depth, depth, angles, 0):
+                    formats.store_floats(cache, row(own, depth) + column, value, part)
         _, total, *sums = b.fold(start, length, lanes, [zero.like(-math.inf), *[zero] * (1 + len(columns))], take_in)
         factor = 1.0 / total.reduce(Value.__add__)
         for (column, part), each in zip(columns, sums, strict=True):

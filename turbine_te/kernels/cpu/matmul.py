@@ -254,7 +254,9 @@ class _Workgroup:
 
             if height == b.isa.tile_rows and not self.kernel.streams:
                 # The next tile's rows are too far apart for the processor to foresee, and often in another's cache.
-                for step in b.range(start + height * self.x.row_steps, start + height * self.x.row_steps + count, _CACHE_LINE // 4):
+                for step in b.range(
+                    start + height * self.x.row_steps, start + height * self.x.row_steps + count, _CACHE_LINE // 4
+                ):
                     for run in runs:
                         self.x.values.prefetch(run.base + step)
 

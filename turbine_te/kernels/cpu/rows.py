@@ -117,7 +117,9 @@ class _Span:
         return formats.load_floats(self.source, self.start + column, count)
 
 
-def _normalize(span: _Span, norm: Norm, weight: Buffer | None, bias: Buffer | None, result: Buffer, start: Value) -> None:
+def _normalize(
+    span: _Span, norm: Norm, weight: Buffer | None, bias: Buffer | None, result: Buffer, start: Value
+) -> None:
     def average(term: Callable[[Value], Value]) -> Value:
         return span.reduce(term, Value.__add__) / span.length
 

@@ -23,7 +23,6 @@ _INFINITY = tl.constexpr(float("inf"))
 
 @dataclass(frozen=True)
 class Rows(RowKernel, CudaKernel):
-
     @property
     def padded_width(self) -> int:
         return 1 << (self.width - 1).bit_length()

@@ -1,5 +1,6 @@
 """The graph node that stands for a call of a kernel."""
 
+import operator
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -23,6 +24,14 @@ FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 def call_kernel(kernel: Kernel, workgroups: int, dynamic_sizes: Sequence[int], operands: Sequence[Tensor]) -> None:
     """Only a node's target: the importer turns it into a dispatch."""
     raise TypeError("a kernel runs only inside a compiled module")
+
+
+def overwritten_by(node: Any) -> Node | None:
+    """The operand whose memory the node has, if it is a result that a kernel writes in place."""
+    if node.target is not operator.getitem or node.args[0].target is not call_kernel:
+        return None
+    (kernel, _, _, operands), place = node.args[0].args, node.args[1]
+    return operands[place - kernel.overwritten_operands] if place < kernel.overwritten_operands else None
 
 
 class KernelCaller:

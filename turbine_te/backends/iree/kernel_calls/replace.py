@@ -10,7 +10,12 @@ from turbine_te.backends.iree.kernel_calls.attention import AttentionCall, find_
 from turbine_te.backends.iree.kernel_calls.call import call_kernel
 from turbine_te.backends.iree.kernel_calls.norm import find_norm
 from turbine_te.backends.iree.kernel_calls.product import Product, find_product
-from turbine_te.backends.iree.kernel_calls.rows import RowKernels, drop_unused_norms, fuse_norm_with_quantization, replace_norm
+from turbine_te.backends.iree.kernel_calls.rows import (
+    RowKernels,
+    drop_unused_norms,
+    fuse_norm_with_quantization,
+    replace_norm,
+)
 from turbine_te.dynamo.fusion import unreshaped
 from turbine_te.dynamo.nodes import remove_dead_nodes
 from turbine_te.dynamo.passes.fold_constants import FOLD

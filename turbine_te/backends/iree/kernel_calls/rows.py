@@ -85,7 +85,12 @@ def drop_unused_norms(function: Function) -> None:
     """Spares a kernel from writing a norm's result when only its codes are used."""
     for node in function.graph.find_nodes(op="call_function", target=call_kernel):
         kernel, items = node.args[0], list[Any](node.users)
-        if isinstance(kernel, RowKernel) and kernel.norm and kernel.can_hold_a_row and all(item.args[1] > 0 for item in items):
+        if (
+            isinstance(kernel, RowKernel)
+            and kernel.norm
+            and kernel.can_hold_a_row
+            and all(item.args[1] > 0 for item in items)
+        ):
             node.update_arg(0, replace(kernel, stores_norm=False))
             node.meta["val"] = node.meta["val"][1:]
             for item in items:

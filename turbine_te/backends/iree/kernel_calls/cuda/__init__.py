@@ -7,7 +7,7 @@ from turbine_te.backends.iree.kernel_calls.cuda.attention import replace_attenti
 from turbine_te.backends.iree.kernel_calls.cuda.cache import replace_cached_attention
 from turbine_te.backends.iree.kernel_calls.cuda.joint import join_products
 from turbine_te.backends.iree.kernel_calls.cuda.matmul import replace_product
-from turbine_te.backends.iree.kernel_calls.cuda.position import keep_position_on_gpu
+from turbine_te.backends.iree.kernel_calls.position import keep_position_on_device
 from turbine_te.backends.iree.kernel_calls.replace import replace_ops
 from turbine_te.backends.iree.kernel_calls.rows import RowKernels
 from turbine_te.dynamo.program import Function
@@ -20,7 +20,7 @@ def use_kernels(function: Function, gpu: Gpu) -> None:
     if cached := function.graph.find_nodes(op="call_function", target=ATTEND_TO_CACHE):
         for node in cached:
             replace_cached_attention(function, gpu, node)
-        keep_position_on_gpu(function)
+        keep_position_on_device(function)
     rows = RowKernels(partial(Rows, gpu), MAX_WIDTH)
     replace_ops(
         function, partial(replace_product, function, gpu, rows), partial(replace_attention, function, gpu), rows

@@ -1,4 +1,4 @@
-"""Keeps a cache's position on the GPU, where the host would otherwise fetch it before it could launch anything."""
+"""Keeps a cache's position on the device, where the host would otherwise fetch it before it could launch anything."""
 
 import operator
 from collections.abc import Callable, Mapping
@@ -33,7 +33,7 @@ _OPERATORS: dict[Any, Callable[..., Any]] = {
 }
 
 
-def keep_position_on_gpu(function: Function) -> None:
+def keep_position_on_device(function: Function) -> None:
     """Only if the numbers that are read are just stored, added to tensors and checked. The checks join the status.
 
     Writes to state depend on those checks already, and the cache's kernels are safe at any position.
