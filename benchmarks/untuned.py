@@ -31,6 +31,14 @@ def _random(kind: str, **options: Any) -> nn.Module:
     return transformers.AutoModel.from_config(transformers.AutoConfig.for_model(kind, **options))
 
 
+def _with_statistics(model: nn.Module) -> nn.Module:
+    """Batch norms that have seen no images would let the values dwindle to nothing."""
+    for layer in model.modules():
+        layer.momentum = 1.0
+    model.train()(randn(4, 3, 224, 224))
+    return model
+
+
 def _translate(model: Any, source: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
     return model(source, decoder_input_ids=ids, use_cache=False).last_hidden_state
 
@@ -44,7 +52,7 @@ CASES: dict[str, Callable[[], tuple[Any, ...]]] = {
     "whisper-tiny": lambda: (Call(_translate, _random("whisper")), randn(1, 80, 3000), randint(999, (1, 20))),
     "t5-small": lambda: (Call(_translate, _random("t5")), randint(999, (1, 77)), randint(999, (1, 33))),
     "gpt2, 77 tokens": lambda: (_random("gpt2", use_cache=False), randint(999, (1, 77))),
-    "mobilenet-v2": lambda: (_random("mobilenet_v2", initializer_range=0.3), randn(1, 3, 224, 224)),
+    "mobilenet-v2": lambda: (_with_statistics(_random("mobilenet_v2")), randn(1, 3, 224, 224)),
     "convnext-tiny": lambda: (_random("convnext"), randn(1, 3, 224, 224)),
     "encoder layer, width 1000": lambda: (nn.TransformerEncoderLayer(1000, 8, batch_first=True), randn(3, 77, 1000)),
     "lstm": lambda: (nn.LSTM(256, 256), randn(50, 8, 256)),
