@@ -1,10 +1,8 @@
 """Runs the code blocks of each page in order, in one folder and one namespace, and follows the links."""
 
-import argparse
 import itertools
 import re
-import runpy
-import shlex
+import subprocess
 import sys
 
 import pytest
@@ -14,26 +12,40 @@ from tests.documents import PAGES, ROOT, blocks_of, shell
 
 _HUB_MODEL = re.compile(r"(sentence-transformers|HuggingFaceTB|google-bert|openai-community)/")
 _INSTALLS = re.compile(r"pip (install|wheel)|make (demo|test)")  # test_packaging.py runs these
-_TAKES_HOURS = re.compile(r'python -m ((?:benchmarks|tests\.sweeps)[\w.]*)(.*)|make bench ARGS="(.*?)"')
+_TAKES_HOURS = re.compile(r'python -m ((?:benchmarks|tests\.sweeps)[\w.]*)(.*)|make bench(?: ARGS="(.*?)")?')
 
 
 def is_slow(block):
     return bool(_HUB_MODEL.search(block.text)) and not _TAKES_HOURS.search(block.text)
 
 
-def check_options(command):
-    """Runs a benchmark until it has read its command line."""
-    parse = argparse.ArgumentParser.parse_args
+# Runs each module until it has read its command line. Their imports change global settings, so it is a process apart.
+CHECK_OPTIONS = """
+import argparse, runpy, shlex, sys
 
-    def parse_and_stop(parser, *args):
-        parse(parser, *args)
-        raise SystemExit("accepted")
+class Accepted(Exception):
+    pass
 
-    module, options = command[1] or "benchmarks", shlex.split(command[2] or command[3] or "", comments=True)
-    with pytest.MonkeyPatch.context() as patch, pytest.raises(SystemExit, match="accepted"):
-        patch.setattr(argparse.ArgumentParser, "parse_args", parse_and_stop)
-        patch.setattr(sys, "argv", [module, *options])
-        runpy.run_module(module, run_name="__main__")
+def parse_and_stop(parser, parse=argparse.ArgumentParser.parse_args):
+    parse(parser)
+    raise Accepted
+
+argparse.ArgumentParser.parse_args = parse_and_stop
+for line in sys.stdin:
+    sys.argv = shlex.split(line, comments=True)
+    try:
+        runpy.run_module(sys.argv[0], run_name="__main__")
+    except Accepted:
+        print(line, end="")
+"""
+
+
+def test_the_options_of_commands_that_take_hours():
+    lines = [line for page in PAGES for block in blocks_of(page) if block.language == "sh" for line in block.lines]
+    found = filter(None, map(_TAKES_HOURS.search, lines))
+    commands = "".join(f"{each[1] or 'benchmarks'} {each[2] or each[3] or ''}\n" for each in found)
+    checked = subprocess.check_output([sys.executable, "-c", CHECK_OPTIONS], input=commands, cwd=ROOT, text=True)
+    assert checked == commands != ""
 
 
 def run(blocks, folder):
@@ -47,11 +59,8 @@ def run(blocks, folder):
                 (folder / named[1]).write_text(block.text)
             with torch.enable_grad():
                 exec(compile(block.text, "<docs>", "exec"), namespace)
-        elif block.language == "sh" and _TAKES_HOURS.search(block.text):
-            for line in block.lines:
-                check_options(_TAKES_HOURS.search(line))
         elif block.language == "sh" and not _INSTALLS.search(block.text):
-            shell(block.text, folder)
+            shell("\n".join(line for line in block.lines if not _TAKES_HOURS.search(line)), folder)
 
 
 @pytest.fixture

@@ -141,3 +141,24 @@ started.wait()
 def test_exit_waits_for_a_worker_that_is_freeing_an_argument(old):
     done = subprocess.run([sys.executable, "-c", SLOW_TO_FREE, old.folder / "m.vmfb"], capture_output=True, check=False)
     assert (done.returncode, done.stdout, done.stderr) == (0, b"freed", b"")
+
+
+RESIDENT = """
+import resource, sys, numpy as np, turbine_te as tte
+
+def resident():
+    return int(open("/proc/self/statm").read().split()[1]) * resource.getpagesize()
+
+tte.load(sys.argv[1], threads=1)(np.arange(8))
+before, run = resident(), tte.load(sys.argv[2], threads=1)
+run(np.ones(2048, np.float32))
+print(resident() - before)
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_repacked_weights_are_resident_once(old, tmp_path):
+    model = torch.nn.Linear(2048, 8192)
+    tte.aot.export(model, torch.ones(2048), external_params=True).compile(path := tmp_path / "m.vmfb")
+    grown = int(subprocess.check_output([sys.executable, "-c", RESIDENT, old.folder / "m.vmfb", path]))
+    assert 0.9 < grown / model.weight.nbytes < 1.2
