@@ -43,6 +43,13 @@ def one_round(engine: Any, ids: Any) -> tuple[float, float]:
     return times[1] - times[0], float(np.median(np.diff(times[1:])))
 
 
+def logits(engine: Any, ids: Any) -> Any:
+    """Of many tokens, since the error of any one varies tenfold."""
+    engine.reset()
+    engine.prefill(ids[:, :TOKENS])
+    return np.concatenate([engine.decode(ids[:, [place]]).copy() for place in range(TOKENS, 2 * TOKENS)])
+
+
 def endless(run: Any, ids: Any, tokens: int) -> None:
     """Generates far past the cache's end, and shows the speed and the resident memory as it goes."""
     keep_last = run.manifest.language_model.max_length // 2
@@ -85,7 +92,7 @@ def main() -> None:
 
         limit = measure_limits(options.threads, "host").bytes_per_second
         print(f"memory is read at {limit / 1e9:.1f} GB/s")
-        exact = model(torch.from_numpy(text[:, :64])).logits[0, -1].numpy()
+        exact = model(torch.from_numpy(text[:, : 2 * TOKENS])).logits[0, TOKENS:].numpy()
         print(f"{'engine':20}{'context':>8}{'prompt ms':>11}{'token ms':>10}{'tokens/s':>10}{'GB/s':>7}{'error':>9}")
         for context in options.contexts:
             ids = np.resize(text, (1, context + TOKENS))
@@ -94,8 +101,7 @@ def main() -> None:
             ]
             for label, (engine, weight_bytes) in engines.items():
                 prompt, token = map(statistics.median, zip(*(each[label] for each in rounds), strict=True))
-                engine.reset()
-                error = np.linalg.norm(engine.prefill(text[:, :64])[0] - exact) / np.linalg.norm(exact)
+                error = np.linalg.norm(logits(engine, text) - exact) / np.linalg.norm(exact)
                 figures = f"{prompt * 1e3:11.1f}{token * 1e3:10.2f}{1 / token:10.0f}{weight_bytes / token / 1e9:7.1f}"
                 print(f"{label:20}{context:8}{figures}{error:9.1e}", flush=True)
 

@@ -27,6 +27,7 @@ def _peak_megabytes(who: int) -> float:
 
 
 def measure(name: str) -> str:
+    """The compiler's peak is an upper bound, since a child starts out with its parent's."""
     device, options = CASES[name]
     with torch.device(device):
         model = transformers.LlamaForCausalLM(transformers.LlamaConfig(use_cache=False, **options)).eval()
