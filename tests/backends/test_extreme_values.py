@@ -55,6 +55,8 @@ WHOLE = {
     "the least integer": lambda x, y: [op(~x, y) for op in (torch.floor_divide, torch.fmod, torch.remainder)],
     "reductions": lambda x, y: (x.sum(0), x.prod(0), x.amax(0), x.amin(0), x.cumsum(0), x.argmax(0), x.sort(0)[0]),
     "product": torch.matmul,
+    "bilinear": lambda x, y: functional.bilinear(x[:, :2], y[:, :3], x[:2, :3][None]),
+    "average": lambda x, y: functional.avg_pool2d(x[None] >> 3, 2),
     "narrowing": lambda x, y: (x.int(), x.short(), x.byte(), x.byte() + y.char(), x.char() < y.byte(), x.float()),
 }
 
@@ -99,6 +101,7 @@ def test_integers_keep_every_bit(deploy):
 def test_float64_is_computed_in_float64(deploy):
     functions = named(torch, "exp expm1 log log1p log2 round sigmoid sqrt tanh") | {"power": lambda x: 1.7**x}
     functions["leaky_relu"] = functional.leaky_relu
+    functions["log_softmax"] = lambda x: torch.stack([torch.ones_like(x), x], 1).log_softmax(1)
     assert_each_matches(deploy, functions, FLOATS.double(), rtol=1e-12, atol=1e-15)
 
 

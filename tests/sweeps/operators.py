@@ -125,7 +125,9 @@ def _examine_calls(info, calls, backends, dynamic):
     if not calls:
         return dict.fromkeys(backends, Outcome(NOT_CAPTURED))
     model, inputs = _as_model(info, calls)
-    return on_each_backend(partial(_export, model, inputs, dynamic), partial(_check, model, inputs), backends)
+    has_sorter = any(kwargs.get("sorter") is not None for _, _, kwargs in calls)  # doubled, it would no longer sort
+    check = partial(_compare if has_sorter else _check, model, inputs)
+    return on_each_backend(partial(_export, model, inputs, dynamic), check, backends)
 
 
 def _check(model, inputs, run):

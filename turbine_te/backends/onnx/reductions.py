@@ -62,7 +62,16 @@ def _extreme(op: Any, x: Tensor, dim: Sequence[int] = (), keepdim: bool = False)
     return torch.where(x.abs().sum(axes, keepdim).isnan(), math.nan, as_is(op, x, axes, keepdim))
 
 
+def _log_softmax(x: Tensor, dim: int, half_to_float: bool) -> Any:
+    """In float64, onnxruntime's gives finite numbers in a row that has a NaN."""
+    if x.dtype != torch.float64:
+        return NotImplemented
+    shifted = x - x.amax(dim, keepdim=True)
+    return shifted - shifted.exp().sum(dim, keepdim=True).log()
+
+
 RULES: Rules = {
+    aten._log_softmax.default: _log_softmax,
     aten.any.dims: _any,
     aten.sum.dim_IntList: _integer_sum,
     aten.prod.dim_int: _integer_product,

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from turbine_te.dynamo.decompositions.pooling import Slide, averaging, slides
-from turbine_te.dynamo.decompositions.tools import limits
+from turbine_te.dynamo.decompositions.tools import has_half_precision, limits
 from turbine_te.dynamo.rewrite import Rules
 
 aten = torch.ops.aten
@@ -30,10 +30,10 @@ def _max_pool(rank: int, x: Tensor, *settings: Any) -> Tensor:
 
 
 def _average_pool(rank: int, x: Tensor, *settings: Any) -> Tensor:
-    total, (each_axis, divisor) = x.to(torch.promote_types(x.dtype, torch.float32)), averaging(rank, x, *settings)
+    total, (each_axis, divisor) = x.float() if has_half_precision(x) else x, averaging(rank, x, *settings)
     for slide in each_axis:
         total = _combine(total, slide, torch.add, 0)
-    return (total / divisor).to(x.dtype)
+    return (total / divisor).to(x.dtype) if x.is_floating_point() else total.div(divisor, rounding_mode="trunc")
 
 
 RULES: Rules = {

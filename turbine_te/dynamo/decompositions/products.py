@@ -37,6 +37,10 @@ def _scaled_sum(bias: Tensor, left: Tensor, right: Tensor, beta: Any, alpha: Any
 
 
 def _bilinear(left: Tensor, right: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    if has_half_precision(left):
+        return _bilinear(left.float(), right.float(), weight.float(), None if bias is None else bias.float()).to(
+            left.dtype
+        )
     return functional.linear((left.unsqueeze(-1) * right.unsqueeze(-2)).flatten(-2), weight.flatten(1), bias)
 
 
@@ -95,7 +99,7 @@ RULES: Rules = {
     aten._int_mm.default: lambda left, right: left.int() @ right.int(),
     aten.addmm.default: _addmm,
     aten.addbmm.default: _addbmm,
-    aten.bilinear.default: in_float(_bilinear),
+    aten.bilinear.default: _bilinear,
     aten.lstm.input: _lstm,
     aten._cdist_forward.default: in_float(_distances),
     aten._pdist_forward.default: in_float(_distances_of_pairs),
