@@ -21,7 +21,10 @@ def is_slow(block):
 
 # Runs each module until it has read its command line. Their imports change global settings, so it is a process apart.
 CHECK_OPTIONS = """
-import argparse, runpy, shlex, sys
+import argparse, runpy, shlex, sys, unittest.mock
+
+for peer in ("gguf", "llama_cpp", "openvino"):  # of the `bench` extra, which the tests do not install
+    sys.modules[peer] = unittest.mock.MagicMock(__spec__=None)
 
 class Accepted(Exception):
     pass
