@@ -6,6 +6,7 @@ from torch.nn import functional
 
 import turbine_te as tte
 from tests.support import RECIPES, Call, assert_same, randomized, relative_error
+from turbine_te.ops.cache import move_cache
 
 
 def test_formulas(build):
@@ -67,6 +68,33 @@ def test_a_single_row_is_prepared_inside_its_product(build, recipe):
     assert_same(run, model, x)
 
 
+def test_weights_that_are_chosen_at_run_time_join_no_earlier_product(build):
+    def products(self, x):
+        scores = functional.linear(x, self.weight[:4])
+        start = scores.sum(0).argmax().item()
+        torch._check(start >= 0), torch._check(start <= 4)
+        return scores, functional.linear(x, self.weight.narrow(0, start, 4))
+
+    model, x = Call(products, weight=torch.randn(8, 5)), torch.randn(6, 5)
+    run = build(model, x)
+    for each in (x, -x):
+        assert_same(run, model, each)
+
+
+def test_constants_that_are_broadcast_are_stored_once(tmp_path):
+    def products(self, x):
+        filled = torch.full((64, 128, 40), 2.0) + functional.linear(x, self.left[:40, :16])
+        return self.left @ x, x.unflatten(1, (2, 64)) @ self.right, filled
+
+    left, right, x = (torch.randint(-3, 4, shape).float() for shape in ((128, 128), (2, 16, 250), (64, 128, 16)))
+    model = Call(products, left=left, right=right)
+    tte.aot.export(model, x).compile(path := tmp_path / "broadcast.vmfb")
+    run = tte.load(path)
+    assert run.manifest.kernels == {"batched": 2, "matmul": 1}
+    assert path.stat().st_size < 2 * (left.nbytes + right.nbytes)
+    assert_same(run, model, x)
+
+
 def test_spelled_out_norms_and_their_lookalikes(build):
     def norms(x, weight):
         factor, narrow = torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 0.1), x.bfloat16()
@@ -82,6 +110,12 @@ def test_spelled_out_norms_and_their_lookalikes(build):
     assert_same(run, Call(norms), x, weight)
 
 
+def test_a_norm_that_widens_is_not_rounded(build):
+    model = Call(lambda x: x.float() * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 0.25))
+    x = torch.tensor([[1.0, 3, -2, 0, 0, 3, 2, 1]]).bfloat16()
+    torch.testing.assert_close(build(model, x)(x), model(x.float()))
+
+
 def test_rotary_positions_in_either_layout(build):
     def rotated(x, cos, sin):
         return x * cos + torch.cat([-x[..., 21:], x[..., :21]], -1) * sin
@@ -94,3 +128,13 @@ def test_rotary_positions_in_either_layout(build):
     run = build(Call(layouts), *inputs)
     assert run.manifest.kernels == {"rotary": 2}
     assert_same(run, Call(layouts), *inputs)
+
+
+def test_slots_move_whatever_the_types_and_batches(build):
+    def moves(cache, move, angles):
+        return move_cache(cache[:1], move, angles), move_cache(cache, move)
+
+    inputs = torch.randn(2, 9, 2, 6), torch.tensor([1, 3, 5], dtype=torch.int32), torch.zeros(2).half()
+    run = build(Call(moves), *inputs)
+    assert run.manifest.kernels == {"eviction": 1}
+    assert_same(run, Call(moves), *inputs)

@@ -20,6 +20,11 @@ def test_softmax_and_running_sums_at_any_width(build, dtype):
             torch.testing.assert_close(actual, expected.to(dtype), equal_nan=True)
 
 
+def test_a_long_running_sum_does_not_drift(build):
+    model, x = Call(lambda x: x.cumsum(-1)), torch.full((400_003,), 0.01)
+    torch.testing.assert_close(build(model, x)(x), model(x), rtol=1e-6, atol=0)
+
+
 def test_the_few_largest_keep_their_order(build):
     model = Call(lambda x: (x.topk(5).indices, x.long().topk(1, largest=False).indices, x.T.topk(3, 0).values))
     run = build(model, torch.ones(3, 9), dynamic_shapes=(({1: Dim("width", min=5)},),))

@@ -13,7 +13,7 @@ from typing import TypeAlias, Union
 
 from turbine_te.kernels.cpu.isa import Isa
 
-_BITS = {"i1": 1, "i8": 8, "i16": 16, "i32": 32, "i64": 64, "index": 64, "f16": 16, "bf16": 16, "f32": 32}
+_BITS = {"i1": 1, "i8": 8, "i16": 16, "i32": 32, "i64": 64, "index": 64, "f16": 16, "bf16": 16, "f32": 32, "f64": 64}
 # Generators unroll what gains from it; LLVM's own unrolling only spills registers and slows the compilation.
 _KEEP_ROLLED = "{loop_annotation = #llvm.loop_annotation<unroll = <disable = true>, vectorize = <disable = true>>}"
 
@@ -335,7 +335,7 @@ def _literal(number: float, type: Type) -> str:
     if not type.is_float:
         return str(int(number))
     # Bit patterns spell infinities and NaN too.
-    return "0x" + struct.pack(">f" if type.element == "f32" else ">e", number).hex()
+    return "0x" + struct.pack({16: ">e", 32: ">f", 64: ">d"}[type.bits], number).hex()
 
 
 def _names(values: Sequence[Value]) -> str:

@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 import torch
 
 from turbine_te.kernels.cpu import formats
-from turbine_te.kernels.cpu.builder import Buffer, Builder, Index, Value, minimum
+from turbine_te.kernels.cpu.builder import Buffer, Builder, Index, Type, Value, minimum
 from turbine_te.kernels.cpu.functions import exp_of_negative
 from turbine_te.kernels.cpu.kernel import CpuKernel
 from turbine_te.kernels.kernel import ceil_div
@@ -27,10 +27,11 @@ class _Row:
 
     def fold(self, filler: float, initial: float, body: Callable[[Value, Value], Value]) -> Value:
         """`body` takes the running value and each register. Lanes past the end hold `filler`."""
-        return self.walk(filler, initial, lambda running, value, _: body(running, value))
+        b = self.x.builder
+        return self.walk(filler, b.constant(initial, b.floats), lambda running, value, _: body(running, value))
 
     def walk(
-        self, filler: float, initial: float, body: Callable[[Value, Value, Callable[[Value], None]], Value]
+        self, filler: float, initial: Value, body: Callable[[Value, Value, Callable[[Value], None]], Value]
     ) -> Value:
         """The same, with a function that stores a register of the result at that place."""
         b = self.x.builder
@@ -43,8 +44,7 @@ class _Row:
                 running, value, lambda made: formats.store_floats(self.result, self.start + column, made, count)
             )
 
-        first = [b.constant(initial, b.floats)]
-        (running,) = b.fold(0, self.width - rest, lanes, first, lambda column, carried: [step(column, *carried)])
+        (running,) = b.fold(0, self.width - rest, lanes, [initial], lambda column, carried: [step(column, *carried)])
         return running if isinstance(rest, int) and not rest else step(self.width - rest, running, rest)
 
 
@@ -88,11 +88,13 @@ class Softmax(LastAxis):
             store(x - peak - scale if self.logarithm else exp_of_negative(x - peak) * scale)
             return unused
 
-        row.walk(0, 0, finish)
+        row.walk(0, scale, finish)
 
 
 @dataclass(frozen=True)
 class RunningSum(LastAxis):
+    """The total is carried in float64, as in torch, since a long row's would drift in float32."""
+
     name: ClassVar[str] = "running_sum"
 
     def compute(self, row: _Row) -> None:
@@ -101,7 +103,8 @@ class RunningSum(LastAxis):
         def add(before: Value, x: Value, store: Callable[[Value], None]) -> Value:
             for bit in range(lanes.bit_length() - 1):
                 x = x + x.shuffle(x.like(0), [lane - 2**bit if lane >= 2**bit else lanes for lane in range(lanes)])
-            store(before + x)
+            x = x.convert("extf", "f64")
+            store((before + x).convert("truncf", "f32"))
             return before + x.shuffle(x, [lanes - 1] * lanes)
 
-        row.walk(0, 0, add)
+        row.walk(0, row.x.builder.constant(0, Type("f64", lanes)), add)

@@ -33,7 +33,9 @@ def find_norm(node: Any) -> NormCall | None:
     if node.target is aten.mul.Tensor:
         for x, factor in (node.args, node.args[::-1]):
             if (found := _reciprocal_rms(factor)) and isinstance(x, Node) and _unwidened(x) is _unwidened(found[0]):
-                return _with_weight(NormCall(node, *found))
+                # The kernel rounds to its operand's type, so it takes the widened one if either is.
+                wide = found[0] if x is _unwidened(x) else x
+                return _with_weight(NormCall(node, wide, found[1]))
     return None
 
 

@@ -5,6 +5,7 @@ from functools import partial
 from turbine_te.backends.iree.kernel_calls.attention import find_attention
 from turbine_te.backends.iree.kernel_calls.cpu.attention import replace_attention
 from turbine_te.backends.iree.kernel_calls.cpu.batched import find_batched_product, replace_batched_product
+from turbine_te.backends.iree.kernel_calls.cpu.broadcasts import unfold_broadcasts
 from turbine_te.backends.iree.kernel_calls.cpu.cache import count_in_place, replace_cached_attention, replace_move
 from turbine_te.backends.iree.kernel_calls.cpu.last_axis import find_last_axis, replace_last_axis
 from turbine_te.backends.iree.kernel_calls.cpu.lookup import find_lookup, replace_lookup
@@ -43,4 +44,5 @@ def use_kernels(function: Function, isa: Isa, *, has_cache: bool) -> None:
     if has_cache:
         count_in_place(function, isa)
     finish_calls(function)
+    unfold_broadcasts(function)
     prepare_single_rows(function)

@@ -81,14 +81,16 @@ def _attend_many(caller: KernelCaller, isa: Isa, node: Node, shared: dict[str, A
 
 def replace_move(function: Function, isa: Isa, node: Node) -> None:
     given, example = arguments(node), value_of(node)
-    if example.dtype not in FLOATS or not has_fixed_sizes(*example.shape) or given["interleaved"]:
+    is_one_cache = has_fixed_sizes(*example.shape) and example.shape[0] == 1
+    if example.dtype not in FLOATS or not is_one_cache or given["interleaved"]:
         return
     with calling(function, node) as caller:
         cache, move, angles = caller.recorder.values([given[name] for name in ("cache", "move", "angles")])
-        tables = [] if angles is None else [torch.cat([each, each]) for each in (angles.cos(), angles.sin())]
+        tables = [] if angles is None else [torch.cat([each, each]).float() for each in (angles.cos(), angles.sin())]
         _, capacity, heads, depth = map(int, cache.shape)
         kernel = Eviction(isa, capacity, heads, depth, len(tables[0]) if tables else 0, cache.dtype)
-        caller.recorder.replace(node, caller.call(kernel, [], [move, *tables, cache], [(cache.shape, cache.dtype)])[0])
+        (moved,) = caller.call(kernel, [], [move.long(), *tables, cache], [(cache.shape, cache.dtype)])
+        caller.recorder.replace(node, moved)
 
 
 def count_in_place(function: Function, isa: Isa) -> None:

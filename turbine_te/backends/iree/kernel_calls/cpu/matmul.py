@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from turbine_te.backends.iree.kernel_calls.call import KernelCaller, call_kernel, calling
+from turbine_te.backends.iree.kernel_calls.cpu.broadcasts import PACKED
 from turbine_te.backends.iree.kernel_calls.cpu.formula import formula_operands
 from turbine_te.backends.iree.kernel_calls.cpu.parts import Part, grouped
 from turbine_te.backends.iree.kernel_calls.product import Operand, find_product
@@ -104,14 +105,17 @@ class _Calls:
                 formula=formula.steps if formula else UNCHANGED,
             )
             weights = [panels.bits(values(each.weight.values)) for each in products]
-            operands = [activations, x_scale, panels.pack(joined(weights))]
+            packed = [panels.pack(joined(weights))]
             if kernel.weight_scale:
                 scales: list[Any] = [each.weight.scales(caller, product.scale_depth) for each in products]
-                operands.append(panels.pack_columns(joined(scales)))
+                packed.append(panels.pack_columns(joined(scales)))
             if kernel.bias:
                 biases = [values(each.bias).float() if each.bias else torch.zeros(()) for each in products]
                 biases = [bias.expand(each.columns).unsqueeze(1) for bias, each in zip(biases, products, strict=True)]
-                operands.append(panels.pack_columns(joined(biases)))
+                packed.append(panels.pack_columns(joined(biases)))
+            for each in packed:
+                unreshaped(caller.recorder.node_of(each)).meta[PACKED] = True
+            operands = [activations, x_scale, *packed]
             operands += formula_operands(caller, formula, widths[0]) if formula else []
             results = caller.call(
                 kernel, [product.rows], operands, [(each.shape, product.dtype) for each in value_of(replaced)]

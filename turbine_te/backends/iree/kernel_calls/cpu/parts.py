@@ -11,6 +11,7 @@ from torch.fx import Node
 from turbine_te.backends.iree.kernel_calls.call import sliced_columns
 from turbine_te.backends.iree.kernel_calls.product import Product
 from turbine_te.dynamo.nodes import argument_key, value_of
+from turbine_te.dynamo.passes.fold_constants import is_static
 from turbine_te.dynamo.passes.mark_narrow_weights import fits_bfloat16
 from turbine_te.dynamo.program import STORED
 from turbine_te.dynamo.sizes import same_shape
@@ -64,8 +65,8 @@ def _parts(node: Node, product: Product) -> list[Part]:
 
 
 def _from_stored(node: Any) -> list[Node]:
-    """The stored tensor and the views of it that lead to the node, if that is all that does."""
+    """The stored tensor and the fixed views of it that lead to the node, if that is all that does."""
     chain = [node]
-    while chain[0].target in _VIEWS and len(chain[0].all_input_nodes) == 1:
+    while chain[0].target in _VIEWS and is_static(chain[0]):
         chain.insert(0, chain[0].args[0])
     return chain if STORED in chain[0].meta else []
