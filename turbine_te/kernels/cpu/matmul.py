@@ -249,7 +249,8 @@ class _Workgroup:
 
         for number in b.range(*numbers):
             start = (number * length).at_least(first)
-            count = (number * length + length).at_most(first + steps) - start
+            # It is never zero. Unless LLVM knows that, it may keep two sets of sums, and spill them.
+            count = ((number * length + length).at_most(first + steps) - start).at_least(1)
             runs = list(map(self.x.runs(number), rows))
 
             if height == b.isa.tile_rows and not self.kernel.streams:
