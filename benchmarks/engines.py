@@ -132,8 +132,9 @@ def compile_with_turbine(setup: Setup, inputs: Inputs) -> Path:
     import iree.compiler
     from iree.turbine import aot
 
-    # Its own short list of decompositions does not cover transformers' masks.
-    program = torch.export.export(setup.workload.model, inputs).run_decompositions()
+    program = torch.export.export(setup.workload.model, inputs)
+    # Its own short list of decompositions does not cover transformers' masks, and torch's breaks its batch norm.
+    program = program.run_decompositions() if setup.workload.reads_text else program
     aot.export(program).save_mlir(source := setup.path(".mlirbc"))
     flags = ["--iree-llvmcpu-target-cpu=host", "--iree-opt-level=O3", "--iree-opt-data-tiling"]
     flags.append(f"--iree-llvmcpu-stack-allocation-limit={128 * 1024}")

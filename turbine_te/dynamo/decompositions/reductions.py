@@ -71,6 +71,18 @@ def _group_norm(
     return result if bias is None else result + trailing(bias, x.ndim - 2), mean, scale
 
 
+def _batch_norm(
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, mean: Tensor, variance: Tensor, _momentum: float, eps: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    """One factor and one term, as in torch's own kernel. Both engines fuse that into a convolution."""
+    wide = torch.promote_types(x.dtype, torch.float32)
+    factor = 1 / (variance.to(wide) + eps).sqrt()
+    factor = factor if weight is None else factor * weight
+    term = -mean * factor if bias is None else bias - mean * factor
+    result = x.to(wide) * trailing(factor, x.ndim - 2) + trailing(term, x.ndim - 2)
+    return result.to(x.dtype), mean.new_zeros(0), mean.new_zeros(0)
+
+
 def _softmax(op: Any, x: Tensor, dim: int, half_to_float: bool) -> Any:
     return op(x.float(), dim, False) if half_to_float else with_an_axis(op)(x, dim, half_to_float)
 
@@ -89,5 +101,6 @@ RULES: Rules = {
     aten.linalg_vector_norm.default: lambda x, *args, dtype=None, **options: in_float(_vector_norm)(
         x.to(dtype or x.dtype), *args, **options
     ),
+    aten._native_batch_norm_legit_no_training.default: _batch_norm,
     aten.native_group_norm.default: in_float(_group_norm),
 }

@@ -12,7 +12,6 @@ _BEYOND_CORE = (
     aten._batch_norm_no_update,
     aten._batch_norm_with_update_functional,
     aten._native_batch_norm_legit_functional,
-    aten._native_batch_norm_legit_no_training,
     aten._native_batch_norm_legit,
     aten.addmv,
     aten.dist,
