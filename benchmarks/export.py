@@ -20,15 +20,16 @@ _NAMES = ("torch.onnx.export", "save_onnx", "iree-turbine", "compile")
 
 
 def exporters(setup: Setup, inputs: Inputs, shapes: Any) -> dict[str, Callable[[], object]]:
-    model, folder = setup.workload.model, setup.folder
+    """Each writes a new file, since replacing one waits for the disk."""
+    model = setup.workload.model
     export = partial(aot.export, model, *inputs, dynamic_shapes=shapes)
     return {
         "torch.onnx.export": lambda: torch.onnx.export(
-            model, inputs, folder / "theirs.onnx", dynamo=True, dynamic_shapes=shapes, verbose=False
+            model, inputs, setup.path(".onnx"), dynamo=True, dynamic_shapes=shapes, verbose=False
         ),
-        "save_onnx": lambda: export().save_onnx(folder / "ours.onnx"),
+        "save_onnx": lambda: export().save_onnx(setup.path(".onnx")),
         "iree-turbine": partial(compile_with_turbine, setup, inputs),
-        "compile": lambda: export().compile(folder / "ours.vmfb"),
+        "compile": lambda: export().compile(setup.path(".vmfb")),
     }
 
 
