@@ -254,3 +254,11 @@ def test_reductions_of_filled_tensors_of_any_size(deploy):
         return functional.cross_entropy(x, torch.full((x.shape[0],), 2)), square + square @ torch.zeros_like(square)
 
     assert_same(deploy(Call(forward), torch.ones(4, 5), dynamic_shapes=(({0: AUTO},),)), forward, torch.randn(7, 5))
+
+
+def test_flipping_a_strided_slice(deploy):
+    def forward(x):
+        return x[:, :, ::2, 1::2].flip(2, 3).permute(1, 2, 3, 0)
+
+    x = torch.randn(3, 3, 4, 4).bfloat16()
+    assert_same(deploy(Call(forward), x), forward, x)

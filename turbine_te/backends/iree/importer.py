@@ -56,7 +56,7 @@ _OWN = (
     *CONTROL_FLOW,
     *VALUE_READS,
 )
-_GATHERS = (aten.gather.default, aten.index_select.default, aten.embedding.default)
+_GATHERS = (aten.gather.default, aten.index_select.default, aten.embedding.default, aten.flip.default)
 
 
 def returned(function: Function) -> list[Any]:
