@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch._decomp import get_decompositions
 
 import turbine_te as tte
 from benchmarks.workloads import Inputs, Workload
@@ -133,10 +132,8 @@ def compile_with_turbine(setup: Setup, inputs: Inputs) -> Path:
     import iree.compiler
     from iree.turbine import aot
 
-    # Its own short list of decompositions does not cover transformers' masks, nor torch's default one batch norm.
-    table = torch.export.default_decompositions()
-    table.update(get_decompositions([torch.ops.aten._native_batch_norm_legit_no_training]))
-    program = torch.export.export(setup.workload.model, inputs).run_decompositions(table)
+    # Its own short list of decompositions does not cover transformers' masks.
+    program = torch.export.export(setup.workload.model, inputs).run_decompositions()
     aot.export(program).save_mlir(source := setup.path(".mlirbc"))
     flags = ["--iree-llvmcpu-target-cpu=host", "--iree-opt-level=O3", "--iree-opt-data-tiling"]
     flags.append(f"--iree-llvmcpu-stack-allocation-limit={128 * 1024}")
