@@ -1,5 +1,6 @@
 import itertools
 import os
+import random
 
 import onnx
 import pytest
@@ -14,6 +15,18 @@ settings.register_profile(
     "quick", derandomize=True, deadline=None, max_examples=25, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("quick")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Of a `sampled` test, all but a seeded share of the cases are `slow`."""
+    cases = {}
+    for item in items:
+        if marker := item.get_closest_marker("sampled"):
+            cases.setdefault((item.originalname, marker.kwargs["one_in"]), []).append(item)
+    for (name, one_in), group in cases.items():
+        for item in random.Random(name).sample(group, len(group) * (one_in - 1) // one_in):
+            item.add_marker(pytest.mark.slow)
 
 
 @pytest.fixture(autouse=True)

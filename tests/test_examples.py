@@ -28,6 +28,7 @@ def test_sentence_similarity():
     assert "Speed:" in output
 
 
+@pytest.mark.slow
 def test_the_benchmark_reports_each_engine():
     options = ["--tokens", "8", "--rounds", "1", "--engines", "turbine_te", "onnxruntime", "--precisions", "float32"]
     rows = [line.split() for line in run("-m", "benchmarks", "minilm", *options).splitlines()[-2:]]

@@ -40,6 +40,7 @@ def pooled(output, batch):
     return (output.last_hidden_state * mask).sum(1) / mask.sum(1)
 
 
+@pytest.mark.sampled(one_in=2)
 def test_float32_matches_eager(deploy, encoder):
     model, tokenize = encoder
     run = export(deploy, model, tokenize(SENTENCES[:1]))
@@ -52,6 +53,7 @@ def test_float32_matches_eager(deploy, encoder):
         assert relative_error(actual.pooler_output, expected.pooler_output) < 1e-4
 
 
+@pytest.mark.sampled(one_in=2)
 def test_fp8_keeps_the_embeddings(deploy, encoder):
     model, tokenize = encoder
     fp8, batch = tte.quantize(model), tokenize(SENTENCES)
@@ -74,6 +76,7 @@ def test_a_decoder_at_every_small_size(deploy):
         assert relative_error(run(ids).logits, model(ids).logits) < 1e-4
 
 
+@pytest.mark.slow
 def test_a_pretrained_decoder_in_float32_and_fp8(deploy):
     name = "HuggingFaceTB/SmolLM2-135M"
     model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, use_cache=False).eval()

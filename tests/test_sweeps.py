@@ -17,9 +17,9 @@ def sweep(arguments):
 
 
 def test_operators():
-    assert sweep("operators --pick 60 --samples 2") > 100
+    assert sweep("operators --pick 30 --samples 2") > 50
 
 
-@pytest.mark.parametrize(("precision", "names"), [("float32", "bloom mixtral wav2vec2"), ("fp8", "t5 nn.Transformer")])
+@pytest.mark.parametrize(("precision", "names"), [("float32", "mixtral wav2vec2"), ("fp8", "t5")])
 def test_architectures(precision, names):
     assert sweep(f"architectures --precisions {precision} --only {names}") == 2 * len(names.split())

@@ -62,7 +62,9 @@ def test_an_encoder_gets_the_kernels_of_export_at_every_size(tmp_path, loads):
         ids = torch.randint(50, (batch, length))
         assert_same(run, model, ids, (torch.arange(length) < length - 1).repeat(batch, 1).long())
     ((_, artifact),) = loads
-    aot.export(model, ids, torch.ones_like(ids)).compile(tmp_path / "m.vmfb")
+    shape = {0: torch.export.Dim("batch", min=2), 1: torch.export.Dim("length", min=2, max=512)}
+    ids = torch.randint(50, (3, 9))
+    aot.export(model, ids, torch.ones_like(ids), dynamic_shapes=(shape, shape)).compile(tmp_path / "m.vmfb")
     assert artifact.manifest.kernels == read_manifest(tmp_path / "m.vmfb").kernels
     assert len(artifact.manifest.entry_points[0].variants[0].inputs) == 2
     with pytest.raises(IndexError):

@@ -258,6 +258,7 @@ def test_tensorrt_refuses_other_recipes(save, name):
 @pytest.mark.filterwarnings("ignore::FutureWarning")
 @pytest.mark.parametrize("for_good", [False, True])
 @pytest.mark.parametrize("name", RECIPES)
+@pytest.mark.sampled(one_in=2)
 def test_torchs_own_exporter(tmp_path, name, for_good):
     layer = randomized(tte.nn.TransformerLayer(40, 48, 4, 2, self_attn_mask_type="padding_causal"))
     x, mask = torch.randn(5, 2, 40), (torch.arange(5) >= torch.tensor([[5], [2]]))[:, None, None]

@@ -25,6 +25,7 @@ _WITHOUT_FP8 = ("every code", "dynamic scales", "mixed operands", "transformer l
     ("name", "architecture"),
     [*((name, "sm_90") for name in CASES), *((name, "sm_80") for name in _WITHOUT_FP8), ("every code", "sm_89")],
 )
+@pytest.mark.sampled(one_in=2)
 def test_cases_agree_with_eager(name, architecture):
     case = make(name)
     run = Interpreted(case.export().program, architecture)

@@ -48,6 +48,7 @@ def all_layers(layers):
 
 @pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize("kind", ["float32", "bfloat16", "float16", "fp8", "fp8 in bfloat16"])
+@pytest.mark.sampled(one_in=2)
 def test_ragged_sizes_at_any_row_count(build, target, kind):
     if (kind, target) == ("float16", "x86-64-v2"):
         pytest.skip("without F16C, IREE flushes subnormal float16 results to zero")
@@ -114,6 +115,7 @@ def test_a_bad_row_stays_in_its_row(build):
 @pytest.mark.parametrize(
     ("x_block", "weight_block"), [((32,), (32,)), ((128,), (128, 128)), ((0, 0), (0, 0)), ((0,), (64,))]
 )
+@pytest.mark.sampled(one_in=2)
 def test_block_scales(build, target, x_block, weight_block):
     weight, bias = torch.randn(150, 333) * torch.logspace(-2, 2, 333), torch.randn(150)
     weight_scale = ops.dynamic_scale(weight, weight_block)

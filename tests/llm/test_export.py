@@ -85,6 +85,7 @@ def evicted(model, ids, keep_first, keep_last):
 
 
 @pytest.mark.parametrize("kind", MODELS)
+@pytest.mark.sampled(one_in=2)
 def test_pieces_and_evictions_match_eager(save, kind):
     model, run, ids = make(kind), save(exported(kind)), torch.randint(VOCABULARY, (1, CAPACITY))
     pieces = [3, 1, 1, 35, 1, 6, 1]

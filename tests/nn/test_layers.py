@@ -100,6 +100,7 @@ ACTIVATIONS["clamped_swiglu"] = lambda x: (
 
 
 @pytest.mark.parametrize("name", ACTIVATIONS)
+@pytest.mark.sampled(one_in=2)
 def test_each_activation(deploy, name):
     parameters = {"limit": 0.5} if name == "clamped_swiglu" else None
     layer, x = randomized(nn.LayerNormMLP(6, 10, activation=name, activation_params=parameters)), torch.randn(2, 3, 6)
@@ -211,6 +212,7 @@ def prepared(layer, recipe):
 
 @pytest.mark.parametrize("recipe", RECIPES)
 @pytest.mark.parametrize("layer", LAYERS)
+@pytest.mark.sampled(one_in=3)
 def test_every_layer_and_recipe_compiles(deploy, layer, recipe):
     model = prepared(layer, recipe)
     fp8 = tte.quantize(model, RECIPES[recipe])
@@ -236,6 +238,7 @@ def _dynamic(model):
 
 @pytest.mark.parametrize("recipe", RECIPES)
 @pytest.mark.parametrize("layer", ["GroupedLinear", "MultiheadAttention", "TransformerLayer"])
+@pytest.mark.sampled(one_in=2)
 def test_training_under_torch_compile_and_strict_export(layer, recipe):
     model, x = prepared(layer, recipe), torch.randn(5, 2, WIDTH)
     twin = copy.deepcopy(model).train()

@@ -69,6 +69,7 @@ def test_forward_and_backward_follow_the_definition(name):
 
 @pytest.mark.parametrize("how", ["autocast", "autocast, external", "quantize", "quantize, external"])
 @pytest.mark.parametrize("name", DEFINITIONS)
+@pytest.mark.sampled(one_in=2)
 def test_the_artifact_follows_the_definition(deploy, name, how):
     chosen, x_block, weight_block, power = DEFINITIONS[name]
     layer = randomized(tte.nn.Linear(150, 131))

@@ -95,6 +95,9 @@ class OnnxSession:
                 for name, value in zip(names, binding.get_outputs(), strict=True)
                 if name not in in_place
             }
+            for spec in variant.outputs:
+                if spec.shape is None and outputs[spec.name].ndim:
+                    raise ArtifactError(f"the manifest is damaged: it takes the tensor '{spec.name}' for a number")
             self._state.update(
                 {key: outputs[name + NEXT_SUFFIX] for name, key in state.items() if name + NEXT_SUFFIX in outputs}
             )
