@@ -14,6 +14,7 @@ from torch.fx import Node
 
 from turbine_te.backends.iree.kernel_calls.call import overwritten_by
 from turbine_te.backends.iree.scalars import constant, create
+from turbine_te.dynamo.fusion import unreshaped
 from turbine_te.dynamo.program import Function
 
 aten = torch.ops.aten
@@ -26,15 +27,9 @@ def is_write(node: Node) -> bool:
     return getattr(node.target, "overloadpacket", None) in _WRITES
 
 
-def _before_reshapes(node: Any) -> Any:
-    while node.target is aten.reshape.default:
-        node = node.args[0]
-    return node
-
-
 def is_written_in_place(target: Any) -> bool:
     """Whether a write may go to the target's own memory: that of state, of an input, or of the write before."""
-    target = _before_reshapes(target)
+    target = unreshaped(target)
     return is_write(target) or target.op == "placeholder"
 
 
@@ -48,7 +43,7 @@ class Lineage:
             before = node.args[0] if is_write(node) or node.target is aten.reshape.default else overwritten_by(node)
             self._origins[node] = node if before is None else self._origins[before]
         targets = (node.args[0] for node in nodes if is_write(node))
-        self._overwritten = {_before_reshapes(each) for each in targets if is_written_in_place(each)}
+        self._overwritten = {unreshaped(each) for each in targets if is_written_in_place(each)}
         updates = function.outputs.updates
         self._updates_from = Counter(self._origins[new] for _, new in updates)
         starts = {*(self._origins[node] for node in nodes if is_write(node)), *(old for old, _ in updates)}
@@ -60,7 +55,7 @@ class Lineage:
             )
 
     def may_be_overwritten(self, node: Node) -> bool:
-        return _before_reshapes(node) in self._overwritten
+        return unreshaped(node) in self._overwritten
 
     def may_read_its_target(self, write: Node) -> bool:
         """False only for a slice that is computed from other tensors."""
